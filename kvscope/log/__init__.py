@@ -1,0 +1,1 @@
+"""The event vocabulary, and the forms in which events are stored."""

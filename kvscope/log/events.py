@@ -1,0 +1,296 @@
+"""The event vocabulary. docs/event-log.md is the reference; these classes are also the file schema.
+
+Saved traces hold these field names, so add fields with defaults and never rename one.
+"""
+
+from typing import Annotated, Any, Union
+
+from msgspec import Meta, Struct, field
+
+from kvscope.layouts import Layout
+
+CACHE = "cache"
+"""The holder of every block that a lookup could find."""
+
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(gt=0)]
+Name = int | str
+
+
+class Event(Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
+    rank: Count = 0
+    t: float | None = None
+    step: int | None = None
+    at: str | None = None
+
+    @property
+    def op(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+# The run
+
+
+class Config(Event):
+    """Who wrote the log, and the settings that would repeat the run."""
+
+    source: str
+    settings: dict[str, Any] = {}
+    clock: str | None = None  # what `timing` lines measure: "cuda" or "cpu-queue"
+
+
+class Vocab(Event):
+    """The text of tokens, for display only."""
+
+    tokens: list[int]
+    texts: list[str]
+
+    def __post_init__(self) -> None:
+        if len(self.tokens) != len(self.texts):
+            raise ValueError("`tokens` and `texts` differ in length")
+
+
+class Step(Event):
+    """An engine step begins."""
+
+
+class Error(Event):
+    message: str
+
+
+class End(Event):
+    """All ranks are drained."""
+
+
+# Requests
+
+
+class Request(Event):
+    request: str
+    tokens: list[int]
+    identity: dict[str, Any] = {}
+    spans: list[tuple[Count, Any]] = []
+    options: dict[str, Any] = {}  # sampling settings; they do not affect KV
+
+
+class Append(Event):
+    request: str
+    tokens: list[int]
+
+
+class Rollback(Event):
+    request: str
+    length: Count
+
+
+class Preempt(Event):
+    """The request goes back to the queue, to make room for `by`. Releases nothing by itself."""
+
+    request: str
+    by: str | None = None
+
+
+class Finish(Event):
+    request: str
+    reason: str | None = None
+
+
+# Blocks
+
+
+class Pool(Event):
+    pool: str
+    blocks: Count
+    block_size: Size
+    tier: str = "device"
+    layers: list[int] = field(default_factory=lambda: [0])
+    heads: list[int] = field(default_factory=lambda: [0])
+    sink: list[int] = []
+    layout: Layout | str | None = None
+    ndim: int | None = None  # the rank of the tensor that kernels are meant to be given
+    digest: str | None = None  # "kvscope-1" if digests follow kvscope.log.digests
+
+
+class Ownership(Event):
+    pool: str
+    blocks: list[int]
+    holder: str
+
+
+class Alloc(Ownership):
+    pass
+
+
+class Adopt(Ownership):
+    pass
+
+
+class Hold(Ownership):
+    pass
+
+
+class Release(Ownership):
+    pass
+
+
+class Table(Event):
+    """A change to a block table: its entries from number `start` on become `blocks`."""
+
+    pool: str
+    request: str
+    start: Count
+    blocks: list[int]
+    row: int | None = None  # the table's row in the engine, if rows outlive requests
+
+
+# Accesses
+
+
+class Access(Event):
+    """Positions `start`, `start` + 1, ... of a request, at `slots`.
+
+    With `length` in place of `slots`, they lie in `blocks` or, without those, in the block table.
+    """
+
+    pool: str
+    request: str | None = None
+    start: Count = 0
+    slots: list[int] | None = None
+    stream: str | None = None
+    launch: Name | None = None  # shared by the accesses that one `timing` line covers
+    id: Name | None = None  # lets a `digest` line name this access
+    length: Count | None = None
+    blocks: list[int] | None = None
+    row: int | None = None
+    count: Count | None = None
+    layers: list[int] | None = None
+    digests: list[Name] | None = None
+    layout: Layout | str | None = None
+    ndim: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.slots is None and self.length is None:
+            raise ValueError("an access needs `slots`, or `blocks` and `length`")
+
+
+class Write(Access):
+    pass
+
+
+class Read(Access):
+    pass
+
+
+class Copy(Event):
+    src: str
+    src_slots: list[int]
+    dst: str
+    dst_slots: list[int]
+    stream: str | None = None
+    launch: Name | None = None
+    request: str | None = None  # the request that the copy was made for
+    reason: str | None = None  # "write-through", "write-back", "onboard", "copy-on-write"
+    layers: list[int] | None = None
+    src_heads: list[int] | None = None
+    dst_heads: list[int] | None = None
+    src_layout: Layout | str | None = None
+    dst_layout: Layout | str | None = None
+
+
+class Digest(Event):
+    """Late checksums for the access whose `id` is `of`, from its slot number `offset` on."""
+
+    of: Name
+    digests: list[Name]
+    offset: Count = 0
+
+
+class Timing(Event):
+    """When a launch really ran, on the same scale as `t`."""
+
+    launch: Name
+    start: float
+    end: float
+
+
+# Order
+
+
+class Record(Event):
+    event: str
+    stream: str | None = None
+
+
+class Wait(Event):
+    event: str
+    stream: str
+
+
+class Sync(Event):
+    event: str | None = None
+    stream: str | None = None
+    poll: bool = False  # the host did not block: it looked, and saw it done
+
+    def __post_init__(self) -> None:
+        if self.event is None and self.stream is None:
+            raise ValueError("a sync needs a `stream` or an `event`")
+
+
+class Group(Event):
+    group: str
+    ranks: list[Count]
+
+
+class Decide(Event):
+    group: str
+    what: str
+    value: Any
+
+
+# The reuse tree
+
+
+class Lookup(Event):
+    """A request is admitted with `nodes` matched whole, then `partial_tokens` of node `partial`."""
+
+    request: str
+    nodes: list[Name] = []
+    hits: dict[str, Count] = {}  # tokens by the pool they came from, the partial ones included
+    partial: Name | None = None
+    partial_tokens: Count = 0
+
+
+class Store(Event):
+    """A node gains a copy in a pool. The line that creates the node also gives its place and tokens."""
+
+    node: Name
+    pool: str
+    block: int | None = None
+    parent: Name | None = None
+    tokens: list[int] = []
+    request: str | None = None  # whose KV it is; a node without a parent takes its identity
+
+
+class Evict(Event):
+    """A node loses its copy in a pool. With no copy left, it leaves the tree."""
+
+    node: Name
+    pool: str
+    reason: str | None = None  # "lru", or "orphan" when an ancestor left the tree
+    by: str | None = None  # the request that needed the room
+
+
+OPS: dict[str, type[Event]] = {
+    str(kind.__struct_config__.tag): kind
+    for kind in (
+        *(Config, Vocab, Step, Error, End),
+        *(Request, Append, Rollback, Preempt, Finish),
+        *(Pool, Alloc, Adopt, Hold, Release, Table),
+        *(Write, Read, Copy, Digest, Timing),
+        *(Record, Wait, Sync, Group, Decide),
+        *(Lookup, Store, Evict),
+    )
+}
+
+AnyEvent: Any = Union[tuple(OPS.values())]  # noqa: UP007
+"""The union that decoders validate against."""
