@@ -1,0 +1,81 @@
+"""Text to tokens and back: what every tokenizer offers, and those of checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Chat = Sequence[Mapping[str, str]]
+
+
+class Tokenizer(ABC):
+    def encode(self, prompt: str | Chat) -> list[int]:
+        """The tokens of a text, or of a chat that the assistant is about to continue."""
+        if isinstance(prompt, str):
+            return self._encode_text(prompt)
+        if not isinstance(prompt, Sequence) or not prompt or not all(map(_is_turn, prompt)):
+            raise ValueError(
+                f'a prompt is a string or a list of {{"role": str, "content": str}} turns, not {prompt!r:.80}'
+            )
+        return self._encode_chat(prompt)
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens`, without the special ones."""
+
+    @abstractmethod
+    def piece(self, token: int) -> str:
+        """One token for display, special or not, with its leading space."""
+
+    @abstractmethod
+    def _encode_text(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _encode_chat(self, chat: Chat) -> list[int]: ...
+
+
+def _is_turn(turn: object) -> bool:
+    return isinstance(turn, Mapping) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+
+
+class PretrainedTokenizer(Tokenizer):
+    """Wraps a tokenizer from transformers."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        # SentencePiece decoders drop the space that starts a text, so pieces are decoded after this.
+        self._lead = inner.encode("a", add_special_tokens=False)
+        self._lead_length = len(self._spell(self._lead))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode(list(tokens), skip_special_tokens=True)
+
+    def piece(self, token: int) -> str:
+        # Embedding tables are often padded past the tokenizer's last token.
+        return self._spell([*self._lead, token])[self._lead_length :] or f"<{token}>"
+
+    def _spell(self, tokens: list[int]) -> str:
+        return self._inner.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self._inner(text)["input_ids"]
+
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        if self._inner.chat_template is None:
+            raise ValueError("this model has no chat template: give the prompt as a string or as tokens")
+        turns = [dict(turn) for turn in chat]
+        return self._inner.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+
+
+class IdTokenizer(Tokenizer):
+    """For a checkpoint with no tokenizer files: shows tokens as their ids."""
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(map(self.piece, tokens))
+
+    def piece(self, token: int) -> str:
+        return f" {token}"
+
+    def _encode_text(self, text: str | Chat) -> list[int]:
+        raise ValueError("this model has no tokenizer files: give the prompt as a list of token ids")
+
+    _encode_chat = _encode_text
