@@ -16,12 +16,12 @@ from kvscope.kernels.checks import (
     check_positive,
     check_vectors,
 )
-from kvscope.kernels.launch import Submit, ceil_div, dispatch, power_of_two, run_now
+from kvscope.kernels.launch import Submit, ceil_div, dispatch, has_matrix_units, power_of_two, run_now
 from kvscope.kernels.pages import Pages
 
 _MIN_TILE = 16  # the least that tl.dot takes
 _MAX_TILE = 64
-# Tiles of queries, keys and values this large fit together in a T4's 64 KB of shared memory.
+# Matrix units take tiles this large within 99 KB of shared memory on NVIDIA, and 64 KB on AMD.
 _TILE_BYTES = 16384
 _MAX_DIM = 256
 # A decode with fewer programs than this cannot keep a large GPU's memory busy, so its contexts are split.
@@ -138,10 +138,14 @@ def _gather(call: _Call, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _launch(call: _Call) -> None:
     pages, query, out, sizes = call.pages, call.query, call.out, call.pages.sizes
-    sequences, heads = len(call.rows), query.shape[1]
+    sequences, heads, max_query = len(call.rows), query.shape[1], min(call.max_query, len(query))
     group = heads // sizes.head
     tile_dim = max(power_of_two(sizes.dim), _MIN_TILE)
-    tile_keys = min(_TILE_BYTES // (tile_dim * query.itemsize), _MAX_TILE)
+    if query.dtype != torch.float32 and has_matrix_units(query.device):
+        tile_keys = min(_TILE_BYTES // (tile_dim * query.itemsize), _MAX_TILE)
+    else:
+        # A dot of plain multiply-adds keeps its operands in registers, and larger tiles would spill.
+        tile_keys = _MIN_TILE
     # Prefills of every size share one tile, and so one compiled kernel.
     tile_queries = min(max(power_of_two(group), _MIN_TILE), tile_keys) if call.max_query == 1 else tile_keys
     splits = _count_splits(call)
@@ -152,9 +156,9 @@ def _launch(call: _Call) -> None:
         log_sums = query.new_empty((sequences, heads, splits), dtype=torch.float32)
     output = (out, out.stride()[:2], partials, log_sums, call.query_starts, len(query))
     attention_kernel.launch(
-        (sequences * sizes.head, ceil_div(min(call.max_query, len(query)) * group, tile_queries), splits),
+        (sequences * sizes.head, ceil_div(max_query * group, tile_queries), splits),
         *output,
-        min(call.max_query, len(query)),
+        max_query,
         query,
         query.stride()[:2],
         pages.tensor,

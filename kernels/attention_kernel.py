@@ -1,4 +1,4 @@
-"""The Triton side of `attention.py`: an online softmax over tiles of keys, and the merge of split contexts."""
+"""The Triton side of `attention.py`: an online softmax over tiles of keys, and the merge of splits."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def attention_kernel(
 ) -> None:
     """The grid is (sequence and KV head, tile of queries, split of the context).
 
-    A tile's lanes are (token, head of the group) pairs, so the whole group shares each load of keys and values.
+    A tile's lanes are (token, head of the group) pairs, so a group shares each load of keys and values.
     """
     sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     start, count = _query_range(query_starts, sequence, tokens, max_query)

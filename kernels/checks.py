@@ -28,7 +28,7 @@ def check_pages(name: str, pages: Pages) -> None:
     if not _supported(layout):
         raise LaunchError(
             name,
-            f"needs a layout with the axes {', '.join(AXES)}, 2 long in kv, in one of {', '.join(ITEMSIZES)}; "
+            f"needs a layout with the axes {', '.join(AXES)}, kv of size 2, and {' or '.join(ITEMSIZES)}; "
             f"{layout.name} has {dict(zip(layout.order, layout.shape, strict=True))} in {layout.dtype}",
         )
     if not (tensor.is_cpu or tensor.is_cuda):

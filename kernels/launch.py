@@ -20,6 +20,11 @@ def has_triton() -> bool:
     return find_spec("triton") is not None
 
 
+def has_matrix_units(device: torch.device) -> bool:
+    """Whether a 16-bit `tl.dot` uses them. Triton does not use a T4's."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def dispatch(
     submit: Submit, device: torch.device, triton: Callable[..., None], twin: Callable[..., None], *args: Any
 ) -> None:

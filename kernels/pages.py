@@ -51,7 +51,7 @@ class Pages:
 
     @cached_property
     def bits(self) -> np.ndarray:
-        """`logical` as raw bits, for the twins: numpy indexes small arrays several times faster than torch."""
+        """`logical` as raw bits, for the twins: numpy indexes small arrays far faster than torch."""
         return raw_bits(self.logical)
 
     @cached_property
