@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 from transformers import AutoTokenizer
 
@@ -17,6 +17,13 @@ from kvscope.engine.models.tokenizer import IdTokenizer, PretrainedTokenizer, To
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_EXTRAS = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 class Checkpoint:
@@ -26,65 +33,81 @@ class Checkpoint:
         if not self._local and not _is_hub_id(name):
             raise ValueError("there is no such folder, and it is not a hub id")
         self.name = str(folder.resolve()) if self._local else os.fspath(name)
-        config = self._json("config.json")
+        self._offline = False
+        self._revision: str | None = None
+        config = self._find("config.json")
         if config is None:
-            raise ValueError("it has no config.json")
-        self._config = config
+            raise self._lacks("config.json")
+        self._config = _read_json(config)
+        self._folder = config.parent
+        # The hub cache names a folder after its commit. All other files must come from the same one.
+        self._revision = self._folder.name
 
     def architecture(self) -> Architecture:
         return read_architecture(self._config)
 
     def stop_tokens(self) -> frozenset[int]:
         # As in transformers, a generation config replaces the model's, even when it names no token.
-        generation = self._json("generation_config.json")
-        stops = (self._config if generation is None else generation).get("eos_token_id")
+        generation = self._find("generation_config.json")
+        stops = (_read_json(generation) if generation else self._config).get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
 
     def tokenizer(self) -> Tokenizer:
-        if not any(map(self._find, _VOCABULARIES)):
+        # Given a hub id, transformers would ask the hub about files that are already here.
+        found = {filename for filename in _VOCABULARIES + _TOKENIZER_EXTRAS if self._find(filename)}
+        if found.isdisjoint(_VOCABULARIES):
             return IdTokenizer()
         try:
-            return PretrainedTokenizer(AutoTokenizer.from_pretrained(self.name, trust_remote_code=False))
+            return PretrainedTokenizer(AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises bare Exception
             raise ValueError(f"its tokenizer does not load ({error})") from error
 
     def weight_files(self) -> list[Path]:
         if single := self._find(_WEIGHTS):
             return [single]
-        index = self._json(_INDEX)
-        if index is None:
-            raise ValueError(f"it has no {_WEIGHTS} or {_INDEX}; pickled weights are never loaded")
+        if not (index := self._find(_INDEX)):
+            raise self._lacks(f"{_WEIGHTS} or {_INDEX} (pickled weights are never loaded)")
         files = []
-        for shard in sorted(set(index.get("weight_map", {}).values())):
+        for shard in sorted(set(_read_json(index).get("weight_map", {}).values())):
             if not (file := self._find(shard)):
-                raise ValueError(f"its shard {shard} is missing")
+                raise self._lacks(shard)
             files.append(file)
         return files
-
-    def _json(self, filename: str) -> dict[str, Any] | None:
-        if not (file := self._find(filename)):
-            return None
-        try:
-            content = json.loads(file.read_bytes())
-        except (OSError, ValueError) as error:
-            raise ValueError(f"its {filename} is unreadable ({error})") from error
-        if not isinstance(content, dict):
-            raise ValueError(f"its {filename} is not a JSON object")
-        return content
 
     def _find(self, filename: str) -> Path | None:
         if self._local:
             file = Path(self.name, filename)
             return file if file.is_file() else None
         # The cache also remembers which files a model lacks, so a second load asks the hub nothing.
-        if (cached := try_to_load_from_cache(self.name, filename)) is not None:
+        cached = try_to_load_from_cache(self.name, filename, revision=self._revision)
+        if cached is not None or self._offline:
             return Path(cached) if isinstance(cached, str) else None
         try:
-            return Path(hf_hub_download(self.name, filename))
+            return Path(hf_hub_download(self.name, filename, revision=self._revision))
         except RemoteEntryNotFoundError:
             return None
+        except LocalEntryNotFoundError:
+            self._offline = True
+            return None
         except OSError as error:
-            raise ValueError(f"it is no folder, and the hub did not give its {filename} ({error})") from error
+            raise ValueError(f"there is no such folder, and the hub refused {filename} ({error})") from error
+
+    def _lacks(self, what: str) -> ValueError:
+        if self._offline:
+            return ValueError(
+                f"there is no such folder, the hub is out of reach, and its cache has no {what}"
+            )
+        return ValueError(f"it has no {what}")
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"its {file.name} is unreadable ({error})") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"its {file.name} is not a JSON object")
+    return content
 
 
 def _is_hub_id(name: str | os.PathLike[str]) -> bool:

@@ -12,7 +12,7 @@ class Tokenizer(ABC):
         """The tokens of a text, or of a chat that the assistant is about to continue."""
         if isinstance(prompt, str):
             return self._encode_text(prompt)
-        if not isinstance(prompt, Sequence) or not prompt or not all(map(_is_turn, prompt)):
+        if not _is_chat(prompt):
             raise ValueError(
                 f'a prompt is a string or a list of {{"role": str, "content": str}} turns, not {prompt!r:.80}'
             )
@@ -33,8 +33,11 @@ class Tokenizer(ABC):
     def _encode_chat(self, chat: Chat) -> list[int]: ...
 
 
-def _is_turn(turn: object) -> bool:
-    return isinstance(turn, Mapping) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
+def _is_chat(prompt: object) -> bool:
+    def is_turn(turn: object) -> bool:
+        return isinstance(turn, Mapping) and all(isinstance(turn.get(k), str) for k in ("role", "content"))
+
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and all(map(is_turn, prompt))
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -63,7 +66,10 @@ class PretrainedTokenizer(Tokenizer):
         if self._inner.chat_template is None:
             raise ValueError("this model has no chat template: give the prompt as a string or as tokens")
         turns = [dict(turn) for turn in chat]
-        return self._inner.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        try:
+            return self._inner.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the model's chat template refused this chat: {error}") from error
 
 
 class IdTokenizer(Tokenizer):
@@ -75,7 +81,8 @@ class IdTokenizer(Tokenizer):
     def piece(self, token: int) -> str:
         return f" {token}"
 
-    def _encode_text(self, text: str | Chat) -> list[int]:
+    def _encode_text(self, text: str) -> list[int]:
         raise ValueError("this model has no tokenizer files: give the prompt as a list of token ids")
 
-    _encode_chat = _encode_text
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        return self._encode_text("")

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvscope.engine.models.architecture import Architecture
-from kvscope.engine.models.linear import Linear
+from kvscope.engine.models.linear import Linear, make_linear
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -49,14 +49,16 @@ def read_weights(
             except (OSError, SafetensorError) as error:
                 raise ValueError(f"{file.name} is not a readable safetensors file ({error})") from error
 
-        table = (arch.vocab_size, arch.width)
-        embedding = reader.take(_EMBEDDING, *table)
-        head = reader.take(_HEAD, *table) if not arch.tied or _HEAD in reader.unread else embedding
+        # A tied table may be saved under either name. Saved under both, it is two tables to transformers.
+        names = [_EMBEDDING, _HEAD]
+        if arch.tied:
+            names = [name for name in names if name in reader.unread] or names
+        tables = [reader.take(name, arch.vocab_size, arch.width) for name in names]
         weights = Weights(
-            embedding=embedding,
+            embedding=tables[0],
             layers=[_read_layer(reader, arch, f"model.layers.{n}") for n in range(len(arch.windows))],
             norm=reader.take("model.norm.weight", arch.width),
-            head=Linear(head),
+            head=make_linear(tables[-1]),
         )
         # Old checkpoints saved the rotary frequencies, which transformers also ignores.
         if extra := sorted(name for name in reader.unread if not name.endswith("rotary_emb.inv_freq")):
@@ -91,8 +93,10 @@ class _Reader:
         """One layer whose outputs are those of `parts`, (name, outputs) each, side by side."""
         weight = torch.cat([self.take(f"{prefix}.{name}.weight", size, inputs) for name, size in parts])
         if not bias:
-            return Linear(weight)
-        return Linear(weight, torch.cat([self.take(f"{prefix}.{name}.bias", size) for name, size in parts]))
+            return make_linear(weight)
+        return make_linear(
+            weight, torch.cat([self.take(f"{prefix}.{name}.bias", size) for name, size in parts])
+        )
 
 
 def _read_layer(reader: _Reader, arch: Architecture, prefix: str) -> Layer:
