@@ -226,7 +226,7 @@ def train(steps: int, seed: int) -> LlamaForCausalLM:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the built-in model on one CPU thread.")
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=8000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=WEIGHTS)
     args = parser.parse_args()

@@ -3,12 +3,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
 import torch
 from checkpoints import make_checkpoint
-from huggingface_hub.errors import RemoteEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from models.dense import Sequence, load
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -40,19 +46,31 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def downloads(cache, folder, monkeypatch):
-    """Serves `folder` as acme/tiny. Returns the list of files fetched."""
-    fetched = []
+def hub(cache, folder, monkeypatch):
+    """Serves `folder` as acme/tiny, lists what was `fetched`, and raises `absent` for other files."""
+    hub = SimpleNamespace(fetched=[], absent=http_error(RemoteEntryNotFoundError, 404))
 
     def download(repo, filename, revision):
-        if repo != "acme/tiny" or not (folder / filename).exists():
-            kind = RemoteEntryNotFoundError if repo == "acme/tiny" else RepositoryNotFoundError
-            raise kind.__new__(kind, "404")  # their constructors want a real response
-        fetched.append(filename)
+        if repo != "acme/tiny":
+            raise http_error(RepositoryNotFoundError, 404)
+        if not (folder / filename).exists():
+            raise hub.absent
+        hub.fetched.append(filename)
         return str(folder / filename)
 
     monkeypatch.setattr(checkpoint, "hf_hub_download", download)
-    return fetched
+    return hub
+
+
+def http_error(kind, status):
+    response = SimpleNamespace(status_code=status, headers={}, request=None)
+    return kind(str(status), response=response)
+
+
+def failed_request(status):
+    error = LocalEntryNotFoundError("not in the cache")
+    error.__cause__ = http_error(HfHubHTTPError, status)
+    return error
 
 
 def logits(name):
@@ -151,11 +169,11 @@ def test_a_loaded_model_outlives_its_files(folder):
         ),
     ],
 )
-def test_an_unsupported_config_is_refused_before_its_weights_are_fetched(folder, downloads, changes, message):
+def test_an_unsupported_config_is_refused_before_its_weights_are_fetched(folder, hub, changes, message):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(ValueError, match=f"(?s)cannot load the model 'acme/tiny': .*{message}"):
         load("acme/tiny")
-    assert downloads == ["config.json"]
+    assert hub.fetched == ["config.json"]
 
 
 @pytest.mark.parametrize(
@@ -196,10 +214,10 @@ def test_a_missing_or_damaged_file_is_named(folder, filename, content, message):
 
 
 @pytest.mark.parametrize("name", ["./nowhere", "/no/such/folder", Path("acme/tiny"), "", "acme/typo"])
-def test_a_missing_model_is_named(downloads, name):
+def test_a_missing_model_is_named(hub, name):
     with pytest.raises(ValueError, match=f"cannot load the model '{name}': there is no such folder"):
         load(name)
-    assert downloads == []
+    assert hub.fetched == []
 
 
 def test_a_model_object_is_refused():
@@ -207,9 +225,20 @@ def test_a_model_object_is_refused():
         load(torch.nn.Linear(1, 1))
 
 
-def test_a_hub_model_is_fetched(folder, downloads):
+def test_a_hub_model_is_fetched(folder, hub):
     assert torch.equal(logits("acme/tiny"), logits(folder))
-    assert downloads == ["config.json", "generation_config.json", "model.safetensors"]
+    assert hub.fetched == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def test_a_mirror_may_answer_403_for_files_that_it_lacks(folder, hub):
+    hub.absent = failed_request(403)
+    assert torch.equal(logits("acme/tiny"), logits(folder))
+
+
+def test_an_outage_is_not_taken_for_a_model_without_a_tokenizer(hub):
+    hub.absent = failed_request(503)
+    with pytest.raises(ValueError, match="the hub is out of reach"):
+        load("acme/tiny")
 
 
 def test_a_cached_model_loads_offline(cache, sharded):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -86,18 +87,19 @@ class Checkpoint:
             return Path(hf_hub_download(self.name, filename, revision=self._revision))
         except RemoteEntryNotFoundError:
             return None
-        except LocalEntryNotFoundError:
-            self._offline = True
+        except LocalEntryNotFoundError as error:
+            # Some mirrors answer 403 for a file that they lack. After any other failure, stop asking.
+            response = getattr(error.__cause__, "response", None)
+            self._offline = getattr(response, "status_code", None) != HTTPStatus.FORBIDDEN
             return None
         except OSError as error:
-            raise ValueError(f"there is no such folder, and the hub refused {filename} ({error})") from error
+            raise ValueError(f"there is no such folder; the hub refused {filename} ({error})") from error
 
     def _lacks(self, what: str) -> ValueError:
-        if self._offline:
-            return ValueError(
-                f"there is no such folder, the hub is out of reach, and its cache has no {what}"
-            )
-        return ValueError(f"it has no {what}")
+        if self._local:
+            return ValueError(f"it has no {what}")
+        hub = "the hub is out of reach, and its cache has" if self._offline else "the hub gives"
+        return ValueError(f"there is no such folder; {hub} no {what}")
 
 
 def _read_json(file: Path) -> dict[str, Any]:
