@@ -17,6 +17,8 @@ from huggingface_hub.errors import (
 )
 from models.dense import Sequence, load
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM
 
 from kvscope.engine.models import checkpoint
@@ -230,8 +232,9 @@ def test_a_hub_model_is_fetched(folder, hub):
     assert hub.fetched == ["config.json", "generation_config.json", "model.safetensors"]
 
 
-def test_a_mirror_may_answer_403_for_files_that_it_lacks(folder, hub):
-    hub.absent = failed_request(403)
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_mirror_may_answer_plainly_for_files_that_it_lacks(folder, hub, status):
+    hub.absent = failed_request(status)
     assert torch.equal(logits("acme/tiny"), logits(folder))
 
 
@@ -241,12 +244,24 @@ def test_an_outage_is_not_taken_for_a_model_without_a_tokenizer(hub):
         load("acme/tiny")
 
 
+def fill(cache, folder):
+    shutil.copytree(folder, cache / "snapshots" / COMMIT)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(COMMIT)
+
+
+def test_a_model_seen_before_asks_the_hub_nothing(cache, folder, hub):
+    Tokenizer(WordLevel({"a": 0}, "a")).save(str(folder / "tokenizer.json"))
+    fill(cache, folder)
+    hub.absent = AssertionError("asked the hub")
+    assert load("acme/tiny").tokenizer.encode("a") == [0]
+    assert hub.fetched == []
+
+
 def test_a_cached_model_loads_offline(cache, sharded):
     with pytest.raises(ValueError, match=r"the hub is out of reach, and its cache has no config\.json"):
         load("acme/tiny")
-    shutil.copytree(sharded, cache / "snapshots" / COMMIT)
-    (cache / "refs").mkdir()
-    (cache / "refs" / "main").write_text(COMMIT)
+    fill(cache, sharded)
     assert load("acme/tiny").name == "acme/tiny"
     assert torch.equal(logits("acme/tiny"), logits(sharded))
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +42,25 @@ class Checkpoint:
         self._folder = config.parent
         # The hub cache names a folder after its commit. All other files must come from the same one.
         self._revision = self._folder.name
+        # With weights and a vocabulary in the cache, the model has been loaded before. Asking again for
+        # the files that it lacks would make an offline user sit through the hub client's retries.
+        self._seen = all(
+            any((self._folder / filename).is_file() for filename in choices)
+            for choices in ((_WEIGHTS, _INDEX), _VOCABULARIES)
+        )
 
     def architecture(self) -> Architecture:
         return read_architecture(self._config)
 
     def stop_tokens(self) -> frozenset[int]:
         # As in transformers, a generation config replaces the model's, even when it names no token.
-        generation = self._find("generation_config.json")
+        generation = self._optional("generation_config.json")
         stops = (_read_json(generation) if generation else self._config).get("eos_token_id")
         return frozenset([stops] if isinstance(stops, int) else stops or ())
 
     def tokenizer(self) -> Tokenizer:
         # Given a hub id, transformers would ask the hub about files that are already here.
-        found = {filename for filename in _VOCABULARIES + _TOKENIZER_EXTRAS if self._find(filename)}
+        found = {filename for filename in _VOCABULARIES + _TOKENIZER_EXTRAS if self._optional(filename)}
         if found.isdisjoint(_VOCABULARIES):
             return IdTokenizer()
         try:
@@ -64,7 +69,7 @@ class Checkpoint:
             raise ValueError(f"its tokenizer does not load ({error})") from error
 
     def weight_files(self) -> list[Path]:
-        if single := self._find(_WEIGHTS):
+        if single := self._optional(_WEIGHTS):
             return [single]
         if not (index := self._find(_INDEX)):
             raise self._lacks(f"{_WEIGHTS} or {_INDEX} (pickled weights are never loaded)")
@@ -75,11 +80,14 @@ class Checkpoint:
             files.append(file)
         return files
 
+    def _optional(self, filename: str) -> Path | None:
+        return None if self._seen and not (self._folder / filename).is_file() else self._find(filename)
+
     def _find(self, filename: str) -> Path | None:
         if self._local:
             file = Path(self.name, filename)
             return file if file.is_file() else None
-        # The cache also remembers which files a model lacks, so a second load asks the hub nothing.
+        # The cache gives a path, a marker for a file known not to exist, or None.
         cached = try_to_load_from_cache(self.name, filename, revision=self._revision)
         if cached is not None or self._offline:
             return Path(cached) if isinstance(cached, str) else None
@@ -88,9 +96,9 @@ class Checkpoint:
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
-            # Some mirrors answer 403 for a file that they lack. After any other failure, stop asking.
+            # Mirrors answer a bare 403 or 404 for a file that they lack. After other failures, stop asking.
             response = getattr(error.__cause__, "response", None)
-            self._offline = getattr(response, "status_code", None) != HTTPStatus.FORBIDDEN
+            self._offline = getattr(response, "status_code", None) not in (403, 404)
             return None
         except OSError as error:
             raise ValueError(f"there is no such folder; the hub refused {filename} ({error})") from error
