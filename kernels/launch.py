@@ -61,9 +61,10 @@ class Kernel:
     def launch(self, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
         """Launch on the current stream of the first argument's device."""
         if all(grid):
-            # Triton launches on the current device, wherever its arguments are.
+            # Triton launches on the current device, wherever its arguments are. From 3.9 it also warns
+            # unless it is told whether to fuse multiply-adds.
             with torch.cuda.device_of(args[0]):
-                self.jitted[grid](*args, **constants)
+                self.jitted[grid](*args, **constants, enable_fp_fusion=True)
 
 
 def kernel(*, varying: tuple[str, ...]) -> Callable[[Callable[..., None]], Kernel]:

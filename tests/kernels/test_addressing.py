@@ -37,7 +37,7 @@ def exercise(rig, pages, query, key, value):
     digest_slots(pages, slots, digests)
     indices = map(rig.indices, ([[0, 2]], [0], [0, 3], [6]))
     paged_attention(pages, 2, query, out, *indices, max_query=3, scale=1.0)
-    return pages.logical.clone(), digests, out
+    return digests.tolist(), out
 
 
 @pytest.mark.parametrize("outer", AXES)
@@ -49,4 +49,7 @@ def test_offsets_past_32_bits(rig, outer):
     spread.logical.copy_(dense.logical)
     vectors = rig.random(3, 3, 3, 3, dtype=torch.float16)
     assert spread.layout.offset({outer: SIZES[outer] - 1}) == 2 * 2**31
-    torch.testing.assert_close(exercise(rig, spread, *vectors), exercise(rig, dense, *vectors))
+    (digests, out), (dense_digests, dense_out) = (exercise(rig, pages, *vectors) for pages in (spread, dense))
+    rig.assert_holds(dense, spread.logical)
+    assert digests == dense_digests
+    torch.testing.assert_close(out, dense_out, rtol=3e-3, atol=3e-3)

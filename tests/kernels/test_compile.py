@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from kvscope.kernels import attention, launch
 from kvscope.kernels.attention import paged_attention
 from kvscope.kernels.digest import digest_slots
 from kvscope.kernels.move import move_blocks
+from kvscope.kernels.pages import Pages
 from kvscope.kernels.write import write_cache
+from kvscope.layouts import Axis
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="Triton is interpreting")
@@ -43,14 +46,15 @@ def compiled(target, monkeypatch):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: triton.backends.compiler.GPUTarget(*TARGETS[target]),
     )
+    run = triton.JITFunction.run
 
-    def compile_only(kernel, grid, *args, **constants):
-        binaries.append(kernel.jitted.run(*args, grid=grid, warmup=True, **constants))
+    def compile_only(*args, **options):
+        binaries.append(run(*args, **options | {"warmup": True}))
 
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "_uses_triton", lambda device: True)
     monkeypatch.setattr(attention, "has_matrix_units", lambda device: target != "sm_75")
-    monkeypatch.setattr(launch.Kernel, "launch", compile_only)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     return binaries
 
 
@@ -77,6 +81,16 @@ def test_compiles_and_fits(cpu, compiled, target, dtype, dim):
         assert binary.asm["hsaco" if target == "gfx942" else "cubin"]
         assert binary.metadata.shared <= SHARED_KB[target] * 1024, binary.name
         assert not re.search(r"\.tf32|_xf32", binary.asm["amdgcn" if target == "gfx942" else "ptx"])
+
+
+@pytest.mark.parametrize("target", ["sm_90"])
+def test_compiles_with_strides_of_one_and_of_64_bits(cpu, compiled):
+    # Triton turns a stride of 1 into a constant, which the interpreter does not.
+    pages = cpu.pages(layers=1, block_size=1, heads=1, head_dim=1, dtype="float16")
+    layout = replace(pages.layout, axes=(Axis("layer", 1, 2**40), *pages.layout.axes[1:]))
+    launch_all(cpu, Pages(pages.tensor, layout), layer=0, width=512)
+    assert len(compiled) == 6
+    assert all(binary.asm["cubin"] for binary in compiled)
 
 
 @pytest.mark.parametrize("target", ["sm_90"])
