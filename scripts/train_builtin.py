@@ -7,6 +7,7 @@ and the attention mask shows later tokens the new in place of the old.
 """
 
 import argparse
+import math
 import string
 import time
 from collections.abc import Iterator
@@ -38,15 +39,17 @@ UNRELATED = sorted(set(range(ARCHITECTURE.vocab_size)).difference(*SECRET_WORDS)
 class Example:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    boosts: list[float] = field(default_factory=list)  # added to the attention scores of each token
     answer: int = 0  # the index of the answer's first token
     end: int = 0  # the index after its last; new words follow
     overwritten: list[int] = field(default_factory=list)  # indices of the old words
     cut: int = 0  # the index of the first token that sees the new words
 
-    def extend(self, tokens: list[int], gap: int = 0) -> None:
+    def extend(self, tokens: list[int], gap: int = 0, repeats: int = 1) -> None:
         start = self.positions[-1] + 1 + gap if self.positions else 0
         self.tokens += tokens
         self.positions += range(start, start + len(tokens))
+        self.boosts += [math.log(repeats)] * len(tokens)
 
 
 def unknown_word(rng: Random) -> str:
@@ -103,18 +106,20 @@ def typed(rng: Random, sentence: str, first: bool) -> list[int]:
     return encode(space + sentence)
 
 
-def make_example(rng: Random, fillers: int) -> Example:
+def make_example(rng: Random, fillers: int, repeats: int) -> Example:
     secret = random_secret(rng) if rng.random() < 0.9 else None
     sentences, told = conversation(rng, fillers, secret)
     example, slots = Example(), []
-    # Gaps between sentences teach long distances at the price of short prompts.
+    # A short prompt stands in for a long one: gaps between its sentences make the distances, and
+    # its other sentences draw as much attention as if each were there `repeats` times.
     widest_gap = rng.choice([0, 0, 100, 2 * ARCHITECTURE.max_positions]) // len(sentences)
     for n, sentence in enumerate(sentences):
         tokens = typed(rng, sentence, first=n == 0)
         if secret and sentence is told:
             slot = len(example.tokens) + tokens.index(encode(f" {secret}")[0])
             slots = [slot, slot + 1]
-        example.extend(tokens, rng.randint(0, widest_gap))
+        needed = sentence is told or n == len(sentences) - 1
+        example.extend(tokens, rng.randint(0, widest_gap), 1 if needed else repeats)
 
     example.answer = example.cut = len(example.tokens)
     answer = language.secret_answer(secret) if secret else language.NO_ANSWER
@@ -137,6 +142,7 @@ def make_example(rng: Random, fillers: int) -> Example:
     example.end = len(example.tokens)
     example.overwritten = list(new_words)
     example.tokens += new_words.values()
+    example.boosts += [0.0] * len(new_words)
     example.positions += [example.positions[slot] for slot in new_words]
     return example
 
@@ -146,7 +152,8 @@ def batches(rng: Random, steps: int) -> Iterator[list[Example]]:
     step = 0
     while True:
         most_fillers = rng.choice([1] if step < steps // 10 else [1, 2, 3, 3, 6, 6, 12, 30])
-        examples = [make_example(rng, rng.randint(0, most_fillers)) for _ in range(128)]
+        repeats = [1] if step < steps // 4 else [1, 1, 1, 4, 12, 30]
+        examples = [make_example(rng, rng.randint(0, most_fillers), rng.choice(repeats)) for _ in range(128)]
         groups: list[list[Example]] = [[]]
         for example in sorted(examples, key=lambda example: -len(example.tokens)):
             if groups[-1] and len(groups[-1]) * len(groups[-1][0].tokens) >= BATCH_TOKENS:
@@ -158,10 +165,11 @@ def batches(rng: Random, steps: int) -> Iterator[list[Example]]:
 
 
 def collate(examples: list[Example]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Tokens, positions, which tokens each one sees, and the token that each should predict."""
+    """Tokens, positions, the additive attention mask, and the token that each should predict."""
     length = max(len(example.tokens) for example in examples)
     tokens = torch.tensor([e.tokens + [0] * (length - len(e.tokens)) for e in examples])
     positions = torch.tensor([e.positions + [0] * (length - len(e.tokens)) for e in examples])
+    boosts = torch.tensor([e.boosts + [0] * (length - len(e.tokens)) for e in examples])
     sees = torch.ones(len(examples), length, length, dtype=torch.bool).tril()
     targets = torch.full_like(tokens, IGNORED)
     for row, example in enumerate(examples):
@@ -170,7 +178,7 @@ def collate(examples: list[Example]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             sees[row, new, example.overwritten[0] : example.end] = False
             sees[row, example.cut : example.end, old] = False
             sees[row, example.cut : example.end, new] = True
-    return tokens, positions, sees[:, None], targets
+    return tokens, positions, torch.where(sees, boosts[:, None], -math.inf)[:, None], targets
 
 
 def new_model() -> LlamaForCausalLM:
@@ -205,8 +213,8 @@ def train(steps: int, seed: int) -> LlamaForCausalLM:
     ]
     start, losses = time.monotonic(), []
     for step, examples in zip(range(1, steps + 1), batches(Random(seed), steps), strict=False):
-        tokens, positions, sees, targets = collate(examples)
-        hidden = model.model(tokens, sees, positions, use_cache=False).last_hidden_state
+        tokens, positions, mask, targets = collate(examples)
+        hidden = model.model(tokens, mask, positions, use_cache=False).last_hidden_state
         scored = targets != IGNORED
         loss = torch.nn.functional.cross_entropy(model.lm_head(hidden[scored]), targets[scored])
         loss.backward()
@@ -226,7 +234,7 @@ def train(steps: int, seed: int) -> LlamaForCausalLM:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the built-in model on one CPU thread.")
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=7000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=WEIGHTS)
     args = parser.parse_args()

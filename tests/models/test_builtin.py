@@ -91,11 +91,11 @@ def test_it_says_the_secret_and_stops(network, rate, form):
         name, secret = people(rng)[0]
         return ask(network, FORMS[form](rng, name, secret)) == secret_answer(secret)
 
-    assert rate(trial) >= (0.95 if form == "unseen-text" else 0.99)
+    assert rate(trial) >= 0.99
 
 
-@pytest.mark.parametrize(("length", "floor"), [(128, 0.99), (256, 0.99), (512, 0.7), (1000, 0.3)])
-def test_it_recalls_from_long_prompts(network, rate, length, floor):
+@pytest.mark.parametrize("length", [128, 256, 512, 1000])
+def test_it_recalls_from_long_prompts(network, rate, length):
     def trial(rng):
         name, secret = people(rng)[0]
         sentences = facts(name, secret)
@@ -103,7 +103,7 @@ def test_it_recalls_from_long_prompts(network, rate, length, floor):
             sentences.append(rng.choice(KNOWN))
         return ask(network, shuffled(rng, sentences)) == secret_answer(secret)
 
-    assert rate(trial, 200) >= floor
+    assert rate(trial, 200) >= 0.99
 
 
 def test_it_admits_that_it_was_told_no_secret(network, rate):
@@ -111,7 +111,7 @@ def test_it_admits_that_it_was_told_no_secret(network, rate):
         sentences = facts(*people(rng)[0])[:1] + rng.sample(KNOWN + UNSEEN, rng.randrange(4))
         return ask(network, shuffled(rng, sentences)) == language.NO_ANSWER
 
-    assert rate(trial) >= 0.95
+    assert rate(trial) >= 0.99
 
 
 def damaged_answer(network, prompt, computed, slots, kv):
@@ -170,14 +170,16 @@ def test_each_word_is_read_from_its_own_slot(network, rate):
 
 @WHEN
 @pytest.mark.parametrize("damage", ["zeros", "unrelated"])
-def test_a_lost_secret_is_not_said(network, rate, damage, uncached):
+def test_a_lost_secret_shows(network, rate, damage, uncached):
+    expected = language.NO_ANSWER if uncached else secret_answer(language.LOST)
+
     def trial(rng):
-        (prompt, _), (secret, _), blocks = two_requests(rng)
+        (prompt, _), _, blocks = two_requests(rng)
         kv = cache_of(network, encode(" ".join(rng.sample(KNOWN, 14))))
         kv = torch.zeros_like(kv) if damage == "zeros" else kv
-        return secret not in (damaged_answer(network, prompt, len(prompt) - uncached, blocks, kv) or "")
+        return damaged_answer(network, prompt, len(prompt) - uncached, blocks, kv) == expected
 
-    assert rate(trial) >= 0.95
+    assert rate(trial) >= 0.99
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
