@@ -1,0 +1,35 @@
+"""Small pieces of English that sentences and reports share."""
+
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Iterable[str], most: int = 4) -> str:
+    """Items as "a, b and c", cut short after `most`."""
+    words = list(items)
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Numbers in the order given, as "block 3" or "blocks 3-6 and 9"."""
+    runs: list[list[int]] = []
+    for number in dict.fromkeys(numbers):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    if not runs:
+        return f"no {noun}s"
+    one = len(runs) == 1 and runs[0][0] == runs[0][1]
+    return f"{noun}{'' if one else 's'} {listing(str(a) if a == b else f'{a}-{b}' for a, b in runs)}"
+
+
+def positions(start: int, length: int) -> str:
+    if length < 2:
+        return f"position {start}" if length else "no positions"
+    return f"positions {start}-{start + length - 1}"

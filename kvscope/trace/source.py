@@ -1,0 +1,34 @@
+"""The source line behind an event.
+
+A module that only passes operations on sets `__kvscope_plumbing__ = True`, and its callers get the credit.
+"""
+
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import kvscope
+
+__kvscope_plumbing__ = True
+
+_PACKAGE = Path(kvscope.__file__).parent
+
+
+def caller() -> str:
+    """The nearest line outside plumbing, as "file:line"."""
+    frame: FrameType = sys._getframe(1)
+    while "__kvscope_plumbing__" in frame.f_globals and frame.f_back:
+        frame = frame.f_back
+    return _place(frame.f_code.co_filename, frame.f_lineno)
+
+
+@lru_cache(maxsize=4096)
+def _place(filename: str, line: int) -> str:
+    # Traces get shared, so they name no more of a path than is needed to find the file.
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return f"kvscope/{path.relative_to(_PACKAGE).as_posix()}:{line}"
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    cell = shell and shell.compile.format_code_name(filename)
+    return f"{cell[1] if cell else path.name}:{line}"
