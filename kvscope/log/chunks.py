@@ -11,7 +11,8 @@ from kvscope.log.events import AnyEvent, Event
 
 MAGIC = b"\x89KVSCOPE"
 VERSION = 1
-MAX_CHUNK_BYTES = 1 << 28
+MAX_CHUNK_BYTES = 1 << 26
+SPLIT_BYTES = 1 << 22
 
 _VERSION = struct.Struct("<I")
 _FRAME = struct.Struct("<II")  # compressed bytes, events
@@ -25,6 +26,10 @@ class TraceError(ValueError):
     """A file or an event is not valid. The message names the place and the cause."""
 
 
+def other_version(found: int, known: int) -> TraceError:
+    return TraceError(f"its format is version {found}, and this kvscope reads {known}: upgrade kvscope")
+
+
 class Chunk(NamedTuple):
     offset: int  # of its frame in the file
     size: int  # of the whole frame
@@ -32,10 +37,23 @@ class Chunk(NamedTuple):
     events: int
 
 
-def pack(events: Sequence[Event]) -> bytes:
-    """One frame."""
-    body = zlib.compress(_encode(events), 1)
-    return _FRAME.pack(len(body), len(events)) + body
+def pack(events: Sequence[Event]) -> Iterator[tuple[bytes, int]]:
+    """Frames, each with its number of events: one, unless the events are large."""
+    body = _encode(events)
+    if len(body) > SPLIT_BYTES and len(events) > 1:
+        yield from pack(events[: len(events) // 2])
+        yield from pack(events[len(events) // 2 :])
+    elif events:
+        body = zlib.compress(body, 1)
+        yield _FRAME.pack(len(body), len(events)) + body, len(events)
+
+
+def check_storable(event: Event) -> None:
+    """JSON has integers of any size, and a chunk does not."""
+    try:
+        _encode(event)
+    except OverflowError:
+        raise TraceError("an integer does not fit in 64 bits; write it as a string, or shorten it") from None
 
 
 def unpack(frame: bytes, chunk: Chunk) -> list[Event]:
@@ -48,7 +66,7 @@ def unpack(frame: bytes, chunk: Chunk) -> list[Event]:
         events: list[Event] = _decode(body)
         if len(events) != chunk.events:
             raise ValueError(f"it holds {len(events)} events, not {chunk.events}")
-    except (zlib.error, ValueError, RecursionError) as error:
+    except (zlib.error, ValueError, OverflowError, RecursionError) as error:
         raise TraceError(f"the chunk that starts at event {chunk.first} is damaged: {error}") from None
     return events
 
@@ -62,13 +80,25 @@ def scan(file: IO[bytes]) -> Iterator[Chunk]:
         raise TraceError("this is not a kvscope trace" if end else "the file is empty")
     (version,) = _VERSION.unpack_from(header, len(MAGIC))
     if version != VERSION:
-        raise TraceError(f"its format is version {version}, and this kvscope reads {VERSION}: upgrade kvscope")
+        raise other_version(version, VERSION)
     offset, first = len(HEADER), 0
     while offset + _FRAME.size <= end:
         file.seek(offset)
         size, events = _FRAME.unpack(file.read(_FRAME.size))
         size += _FRAME.size
         if offset + size > end:
+            if not _is_unfinished(file.read(MAX_CHUNK_BYTES)):
+                raise TraceError(f"the chunk that starts at event {first} is damaged: its size is wrong")
             return
         yield Chunk(offset, size, first, events)
         offset, first = offset + size, first + events
+
+
+def _is_unfinished(body: bytes) -> bool:
+    """A damaged size also points past the end of the file, but it must not pass for a crash."""
+    inflater = zlib.decompressobj()
+    try:
+        inflater.decompress(body, MAX_CHUNK_BYTES)
+    except zlib.error:
+        return False
+    return not inflater.eof

@@ -12,15 +12,27 @@ from kvscope.layouts import Layout
 CACHE = "cache"
 """The holder of every block that a lookup could find."""
 
-Count = Annotated[int, Meta(ge=0)]
-Size = Annotated[int, Meta(gt=0)]
+LOG_VERSION = 1
+
+# Analysis spends memory in proportion to these, so a short log must not be able to inflate them.
+MAX_BLOCKS = 1 << 26
+MAX_BLOCK_SIZE = 1 << 16
+MAX_POSITION = 1 << 22
+MAX_IDS = 1 << 10
+
+Int = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Size = Annotated[int, Meta(gt=0, le=MAX_BLOCK_SIZE)]
+Position = Annotated[int, Meta(ge=0, le=MAX_POSITION)]
+Ids = Annotated[list[Int], Meta(min_length=1, max_length=MAX_IDS)]
+Seconds = Annotated[float, Meta(ge=-1e20, le=1e20)]  # the bounds also keep NaN out
 Name = int | str
 
 
 class Event(Struct, tag_field="op", tag=str.lower, kw_only=True, omit_defaults=True, gc=False):
     rank: Count = 0
-    t: float | None = None
-    step: int | None = None
+    t: Seconds | None = None
+    step: Int | None = None
     at: str | None = None
 
     @property
@@ -37,6 +49,7 @@ class Config(Event):
     source: str
     settings: dict[str, Any] = {}
     clock: str | None = None  # what `timing` lines measure: "cuda" or "cpu-queue"
+    log_version: Count = LOG_VERSION
 
 
 class Vocab(Event):
@@ -80,7 +93,7 @@ class Append(Event):
 
 class Rollback(Event):
     request: str
-    length: Count
+    length: Position
 
 
 class Preempt(Event):
@@ -100,12 +113,12 @@ class Finish(Event):
 
 class Pool(Event):
     pool: str
-    blocks: Count
+    blocks: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)]
     block_size: Size
     tier: str = "device"
-    layers: list[int] = field(default_factory=lambda: [0])
-    heads: list[int] = field(default_factory=lambda: [0])
-    sink: list[int] = []
+    layers: Ids = field(default_factory=lambda: [0])
+    heads: Ids = field(default_factory=lambda: [0])
+    sink: list[Int] = []
     layout: Layout | str | None = None
     ndim: int | None = None  # the rank of the tensor that kernels are meant to be given
     digest: str | None = None  # "kvscope-1" if digests follow kvscope.log.digests
@@ -113,7 +126,7 @@ class Pool(Event):
 
 class Ownership(Event):
     pool: str
-    blocks: list[int]
+    blocks: list[Int]
     holder: str
 
 
@@ -138,8 +151,8 @@ class Table(Event):
 
     pool: str
     request: str
-    start: Count
-    blocks: list[int]
+    start: Position
+    blocks: list[Int]
     row: int | None = None  # the table's row in the engine, if rows outlive requests
 
 
@@ -153,14 +166,15 @@ class Access(Event):
     """
 
     pool: str
-    request: str | None = None
-    start: Count = 0
-    slots: list[int] | None = None
+    # Other readers of a saved log expect these two, and a default from a factory is never left out.
+    request: str | None = field(default_factory=lambda: None)
+    start: Position = field(default_factory=int)
+    slots: list[Int] | None = None
     stream: str | None = None
     launch: Name | None = None  # shared by the accesses that one `timing` line covers
     id: Name | None = None  # lets a `digest` line name this access
-    length: Count | None = None
-    blocks: list[int] | None = None
+    length: Position | None = None
+    blocks: list[Int] | None = None
     row: int | None = None
     count: Count | None = None
     layers: list[int] | None = None
@@ -183,9 +197,9 @@ class Read(Access):
 
 class Copy(Event):
     src: str
-    src_slots: list[int]
+    src_slots: list[Int]
     dst: str
-    dst_slots: list[int]
+    dst_slots: list[Int]
     stream: str | None = None
     launch: Name | None = None
     request: str | None = None  # the request that the copy was made for
@@ -202,15 +216,15 @@ class Digest(Event):
 
     of: Name
     digests: list[Name]
-    offset: Count = 0
+    offset: Position = 0
 
 
 class Timing(Event):
     """When a launch really ran, on the same scale as `t`."""
 
     launch: Name
-    start: float
-    end: float
+    start: Seconds
+    end: Seconds
 
 
 # Order
@@ -255,7 +269,7 @@ class Lookup(Event):
 
     request: str
     nodes: list[Name] = []
-    hits: dict[str, Count] = {}  # tokens by the pool they came from, the partial ones included
+    hits: dict[str, Position] = {}  # tokens by the pool they came from, the partial ones included
     partial: Name | None = None
     partial_tokens: Count = 0
 
@@ -265,7 +279,7 @@ class Store(Event):
 
     node: Name
     pool: str
-    block: int | None = None
+    block: Int | None = None
     parent: Name | None = None
     tokens: list[int] = []
     request: str | None = None  # whose KV it is; a node without a parent takes its identity

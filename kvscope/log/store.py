@@ -12,9 +12,10 @@ from secrets import token_hex
 from tempfile import SpooledTemporaryFile
 from typing import IO, Self
 
-from kvscope.log import chunks
-from kvscope.log.chunks import Chunk
+from kvscope.log import chunks, jsonl
+from kvscope.log.chunks import Chunk, TraceError
 from kvscope.log.events import Event
+from kvscope.log.validation import Validator
 
 CHUNK_EVENTS = 4096
 SPILL_BYTES = 1 << 22
@@ -40,12 +41,14 @@ def replacing(path: StrPath) -> Iterator[IO[bytes]]:
 
 
 class EventLog:
-    """Events by index. Full chunks go to `path` if there is one, else to a temporary file."""
+    """Events by index. Full chunks go to `path` if there is one, else to a temporary file.
+
+    A `path` that ends in .jsonl gets the text form.
+    """
 
     def __init__(self, path: StrPath | None = None) -> None:
-        # "x": a recording must never replace an earlier one.
-        self._file: IO[bytes] = SpooledTemporaryFile(SPILL_BYTES) if path is None else open(path, "x+b")  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._text = self._create(path) if path is not None and jsonl.is_named(path) else None
+        self._file = self._create(None if self._text else path)
         self._file.write(chunks.HEADER)
         self._file.flush()
         self._chunks: list[Chunk] = []
@@ -56,20 +59,25 @@ class EventLog:
         self._lock = threading.RLock()  # Jupyter may serve a view from another thread
         self.notes: list[str] = []
         """What a reader should know about this log, such as that its end was cut off."""
+        self.lines: jsonl.LineNumbers | None = None
+        """For a log that was read from text, `lines[index]` is the line that held an event."""
 
     @classmethod
     def open(cls, path: StrPath) -> Self:
-        """Read a trace file. It is copied, so it may change or go afterwards."""
+        """Read and validate a trace or an event log. It is copied, so it may change or go afterwards."""
         log = cls()
-        log._file.seek(0)
-        log._file.truncate()
-        with open(path, "rb") as file:
-            shutil.copyfileobj(file, log._file)
-        size = log._file.tell()
-        for chunk in chunks.scan(log._file):
-            log._add(chunk)
-        if log._end < size:
-            log.notes.append(f"the file is cut off after event {len(log)}; all before that was read")
+        try:
+            with open(path, "rb") as file:
+                if file.peek(1)[:1] == chunks.MAGIC[:1]:
+                    log._read_chunks(file)
+                else:
+                    log.lines = jsonl.read(file, log._seal, log.notes)
+            if not len(log):
+                raise TraceError(
+                    "the file is cut off in its first event" if log.notes else "the file is empty"
+                )
+        except TraceError as error:
+            raise TraceError(f"{os.fspath(path)}: {error}") from None
         return log
 
     def append(self, event: Event) -> None:
@@ -80,21 +88,23 @@ class EventLog:
     def flush(self) -> None:
         """Write out the events in memory. A crash loses nothing before this point."""
         with self._lock:
-            if self._tail:
-                frame = chunks.pack(self._tail)
-                self._file.seek(self._end)
-                self._file.write(frame)
-                self._file.flush()
-                self._add(Chunk(self._end, len(frame), self._sealed, len(self._tail)))
-                self._decoded, self._tail = (self._chunks[-1], self._tail), []
+            if events := self._tail:
+                self._seal(events)
+                if self._text:
+                    self._text.write(jsonl.encode(events))
+                    self._text.flush()
 
     def save(self, path: StrPath) -> None:
+        """Write an event log if the name ends in .jsonl, else a trace file."""
         with self._lock, replacing(path) as file:
-            file.write(chunks.HEADER)
-            for chunk in self._chunks:
-                file.write(self._frame(chunk))
-            if self._tail:
-                file.write(chunks.pack(self._tail))
+            if jsonl.is_named(path):
+                for chunk in self._chunks:
+                    file.write(jsonl.encode(self._around(chunk.first)[1]))
+                file.write(jsonl.encode(self._tail))
+            else:
+                file.write(chunks.HEADER)
+                file.writelines(map(self._frame, self._chunks))
+                file.writelines(frame for frame, _ in chunks.pack(self._tail))
 
     def __len__(self) -> int:
         with self._lock:
@@ -119,10 +129,51 @@ class EventLog:
             start += len(part)
             yield from part
 
-    def _add(self, chunk: Chunk) -> None:
-        self._chunks.append(chunk)
-        self._sealed += chunk.events
-        self._end += chunk.size
+    def backwards(self, last: int) -> Iterator[tuple[int, Event]]:
+        """Events from `last` down to the first, each with its index."""
+        while last >= 0:
+            first, events = self._around(last)
+            yield from zip(range(last, first - 1, -1), events[last - first :: -1], strict=True)
+            last = first - 1
+
+    def _create(self, path: StrPath | None) -> IO[bytes]:
+        # "x": a recording must never replace an earlier one.
+        file: IO[bytes] = SpooledTemporaryFile(SPILL_BYTES) if path is None else open(path, "x+b")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def _read_chunks(self, file: IO[bytes]) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        shutil.copyfileobj(file, self._file)
+        size = self._file.tell()
+        validator = Validator()
+        for chunk in chunks.scan(self._file):
+            for index, event in enumerate(chunks.unpack(self._frame(chunk), chunk), chunk.first):
+                try:
+                    validator.admit(event)
+                except TraceError as error:
+                    raise TraceError(f"event {index}: {error}") from None
+            self._chunks.append(chunk)
+            self._sealed, self._end = chunk.first + chunk.events, chunk.offset + chunk.size
+        if self._end < size:
+            self.notes.append(f"the file is cut off; the {len(self):,} events before the cut were read")
+
+    def _seal(self, events: list[Event]) -> None:
+        """Store `events`, which are the tail or else follow an empty one."""
+        added: list[Chunk] = []
+        sealed, end = self._sealed, self._end
+        self._file.seek(end)
+        for frame, count in chunks.pack(events):
+            self._file.write(frame)
+            added.append(Chunk(end, len(frame), sealed, count))
+            sealed, end = sealed + count, end + len(frame)
+        self._file.flush()
+        if added:
+            # No call from here on, so an interrupt cannot leave the log half changed.
+            self._chunks += added
+            self._sealed, self._end, self._tail = sealed, end, []
+            self._decoded = (added[-1], events[-added[-1].events :])
 
     def _frame(self, chunk: Chunk) -> bytes:
         self._file.seek(chunk.offset)
