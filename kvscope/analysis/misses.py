@@ -1,0 +1,232 @@
+"""Why a request's hit was no longer: the cause of the miss at its first position that was not reused."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvscope.analysis.answers import Answer, Line, cite, moment, quoted, until, when
+from kvscope.analysis.prefixes import Prefix, Texts, gather
+from kvscope.analysis.rivals import Node, Rival, Rivals
+from kvscope.analysis.words import count, listing, positions
+from kvscope.log.events import Event, Evict, Lookup, Pool, Preempt, Request, Store, Write
+from kvscope.log.store import EventLog
+from kvscope.log.validation import unknown
+
+
+@dataclass(repr=False)
+class Miss(Answer):
+    cause: str
+    """"complete", "first", "tokens", "identity", "evicted", "not-computed", "not-stored", "unused",
+    "waiting" or "unknown". docs/traces.md explains each."""
+    hit: int | None
+    length: int
+    other: str | None = None  # the request that it was compared with
+    field: str | None = None  # of the identity
+
+
+class Cause(NamedTuple):
+    kind: str
+    text: str
+    lines: tuple[Line, ...] = ()
+    other: str | None = None
+    field: str | None = None
+
+
+class _Admissions:
+    """A request's lookups or, where the log has none, its first write after each wait in the queue."""
+
+    def __init__(self, log: EventLog, request: str, last: int) -> None:
+        self.names: list[str] = []
+        self.block_size = 1
+        self.has_tree = False
+        lookups: list[tuple[int, Event]] = []
+        writes: list[tuple[int, Event]] = []
+        queued = True
+        for index, event in enumerate(log.between(0, last + 1)):
+            if isinstance(event, (Write, Lookup, Preempt)):
+                if event.request != request:
+                    continue
+                if isinstance(event, Lookup):
+                    lookups.append((index, event))
+                elif queued and isinstance(event, Write):
+                    writes.append((index, event))
+                queued = isinstance(event, Preempt)
+            elif isinstance(event, Store):
+                self.has_tree = True
+            elif isinstance(event, Request) and request not in self.names[-1:]:
+                self.names.append(event.request)
+            elif isinstance(event, Pool):
+                self.block_size = max(self.block_size, event.block_size)
+        self.events = lookups or writes
+
+
+def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
+    last = moment(log, at)
+    admissions = _Admissions(log, request, last)
+    if request not in admissions.names[-1:]:
+        raise ValueError(unknown("request", request, admissions.names) + until(at))
+    index, admission = admissions.events[-1] if admissions.events else (last, None)
+    prefix = Prefix(request, index)
+    texts = gather(log, prefix)
+    assert prefix.request is not None
+    rivals = Rivals(prefix.request, prefix.tokens)
+    for number, event in enumerate(log.between(0, index)):
+        rivals.apply(number, event)
+
+    length = len(prefix.tokens)
+    inquiry = _Inquiry(log, index, rivals, texts, admissions)
+    if admission is None:
+        shared = max((rival.shared for rival in inquiry.earlier), default=0)
+        lines = [Line(f"{quoted(request)} has no lookup and no write{until(at)}, so its hit is not known")]
+        if shared < length:
+            lines.append(Line(f"at most {count(shared, 'token')} can hit: {inquiry.parting(shared).text}"))
+        return Miss(lines, "waiting", None, length)
+
+    hit, told = _hit(admission, rivals)
+    cause = inquiry.cause(hit)
+    lines = [Line(f"{quoted(request)} reused {hit:,} of {count(length, 'token')}: {cause.text}", index)]
+    lines += [cite(log, index, admission, told), *cause.lines]
+    for number, event in admissions.events[-2::-1]:
+        lines.append(
+            cite(log, number, event, f"it had been admitted before; ask with at={number} about that")
+        )
+    return Miss(lines, cause.kind, hit, length, cause.other, cause.field)
+
+
+def _hit(admission: Event, rivals: Rivals) -> tuple[int, str]:
+    if isinstance(admission, Write):
+        return (
+            admission.start,
+            f"its first write starts at position {admission.start} (the log has no lookup)",
+        )
+    assert isinstance(admission, Lookup)
+    hit = sum(admission.hits.values())
+    if not admission.hits:
+        ends = [rivals.nodes[name].end for name in admission.nodes if name in rivals.nodes]
+        hit = max(ends, default=0) + admission.partial_tokens
+    found = listing(
+        f"{count(tokens, 'token')} in {pool}" for pool, tokens in admission.hits.items() if tokens
+    )
+    return hit, f"its lookup finds {found or (count(hit, 'token') if hit else 'nothing')}"
+
+
+class _Inquiry:
+    def __init__(self, log: EventLog, index: int, rivals: Rivals, texts: Texts, known: _Admissions) -> None:
+        self.log, self.index, self.rivals, self.texts, self.known = log, index, rivals, texts, known
+        self.earlier = [rival for rival in rivals.requests.values() if rival.earlier]
+
+    def cause(self, hit: int) -> Cause:
+        if hit >= len(self.rivals.tokens) - 1:
+            return Cause("complete", "that is all that can be reused, since the last token must be computed")
+        if present := [node for node in self.rivals.covering(hit) if node.pools]:
+            return self._passed_over(hit, max(present, key=lambda node: node.matched))
+        return self._missing(hit)
+
+    def _missing(self, hit: int) -> Cause:
+        if nodes := [node for node in self.rivals.covering(hit) if not node.pools]:
+            node = max(nodes, key=lambda node: (node.matched, max(node.evictions.values())))
+            return self._evicted(hit, node)
+        if sharing := [rival for rival in self.earlier if rival.shared > hit]:
+            return self._absent(hit, max(sharing, key=lambda rival: (rival.computed > hit, rival.shared)))
+        return self.parting(hit)
+
+    def parting(self, position: int) -> Cause:
+        """Why no earlier request's KV would serve at `position`."""
+        others = [rival for rival in self.earlier if rival.name != self.rivals.request.request]
+        if not others:
+            return Cause("first", "no other request came before it")
+        rival = max(others, key=lambda rival: (rival.common, rival.shared, rival.token is not None))
+        name = quoted(rival.name)
+        line = self._cite(
+            rival.declared, f"{name} is submitted; they have {count(rival.common, 'token')} in common"
+        )
+        if rival.split and rival.split.position <= position < rival.common:
+            return Cause("identity", rival.split.describe(name), (line,), rival.name, rival.split.field)
+        if rival.token is None or rival.common >= len(self.rivals.tokens):
+            text = f"the closest earlier request, {name}, had only {count(rival.length, 'token')}"
+        else:
+            ours, theirs = self.texts.token(self.rivals.tokens[rival.common]), self.texts.token(rival.token)
+            text = (
+                f"position {rival.common} is {ours} here and {theirs} in {name}, the closest earlier request"
+            )
+        return Cause("tokens", text, (line,), rival.name)
+
+    def _whole_blocks(self, position: int, span: str) -> Cause:
+        if position >= len(self.rivals.tokens) - 1:
+            return Cause("complete", f"the last token must be computed, and {span} was not reused in part")
+        cause = self.parting(position)
+        line = Line(f"{span} matches only in part, and was not reused in part")
+        return cause._replace(lines=(*cause.lines, line))
+
+    def _passed_over(self, hit: int, node: Node) -> Cause:
+        if node.matched < node.end and any(rival.shared > node.matched for rival in self.earlier):
+            # Only part of it fits. The block that would have fitted whole is the one to explain.
+            return self._missing(node.matched)
+        if node.matched < node.end or node.end == len(self.rivals.tokens):
+            return self._whole_blocks(node.matched, f"the cached block of {self._span(node)}")
+        lines = tuple(self._cite(index, f"it is stored in {pool}") for pool, index in node.pools.items())
+        text = f"position {hit} was cached in {listing(node.pools)}, but the lookup did not take it"
+        return Cause("unused", text, lines, node.request)
+
+    def _evicted(self, hit: int, node: Node) -> Cause:
+        evictions = [(index, self.log[index]) for index in sorted(node.evictions.values())]
+        lines = tuple(
+            cite(self.log, index, event, f"it is evicted from {event.pool}{_purpose(event)}")
+            for index, event in evictions
+            if isinstance(event, Evict)
+        )
+        index, final = evictions[-1]
+        assert isinstance(final, Evict)
+        whose = f" of {quoted(node.request)}" if node.request is not None else ""
+        text = (
+            f"{self._span(node)}{whose} had left the cache, evicted from {final.pool} at {when(index, final)}"
+        )
+        return Cause("evicted", text + _purpose(final), (*lines, *self._ceiling(hit)), node.request)
+
+    def _absent(self, hit: int, rival: Rival) -> Cause:
+        """An earlier request had the same prefix, and no node holds its KV."""
+        name = quoted(rival.name)
+        agree = f"{name} has the same first {count(rival.shared, 'token')}"
+        if rival.name == self.rivals.request.request:
+            agree = f"it was preempted after {count(rival.computed, 'position')}"
+        if rival.computed <= hit:
+            text = f"{agree}, but {'never' if rival.finished else 'had not yet'} computed position {hit}"
+            return Cause("not-computed", text, self._stored_later(hit), rival.name)
+        if self.known.has_tree:
+            later = self._stored_later(hit)
+            text = f"{agree}, but position {hit} {'had not yet been' if later else 'was never'} stored"
+            return Cause("not-stored", text, later, rival.name)
+        size = self.known.block_size
+        usable = min(rival.shared, len(self.rivals.tokens) - 1)
+        if hit % size == 0 and usable < hit + size:
+            return self._whole_blocks(usable, f"the block of {positions(hit, size)}")
+        line = Line("without `store` and `evict` lines, the log cannot say if it was cached, or evicted")
+        return Cause("unknown", f"{agree} and had computed position {hit}", (line,), rival.name)
+
+    def _stored_later(self, hit: int) -> tuple[Line, ...]:
+        """Runs the comparison on past the lookup, so call it last."""
+        for index, event in enumerate(self.log.between(self.index, len(self.log)), self.index):
+            self.rivals.apply(index, event)
+            if isinstance(event, Store) and event.request != self.rivals.request.request:
+                node = self.rivals.nodes.get(event.node)
+                if node and node.start <= hit < node.matched:
+                    return (cite(self.log, index, event, f"it is stored in {event.pool}, after the lookup"),)
+        return ()
+
+    def _ceiling(self, hit: int) -> tuple[Line, ...]:
+        best = min(max((rival.shared for rival in self.earlier), default=0), len(self.rivals.tokens) - 1)
+        return (
+            (Line(f"with nothing evicted, up to {count(best, 'token')} could have hit"),)
+            if best > hit
+            else ()
+        )
+
+    def _span(self, node: Node) -> str:
+        return positions(node.start, node.end - node.start)
+
+    def _cite(self, index: int, text: str) -> Line:
+        return cite(self.log, index, self.log[index], text)
+
+
+def _purpose(evict: Evict) -> str:
+    reason = " because its parent had left the tree" if evict.reason == "orphan" else ""
+    return reason + (f" to make room for {quoted(evict.by)}" if evict.by is not None else "")

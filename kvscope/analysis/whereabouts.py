@@ -1,0 +1,132 @@
+"""Finding the slot behind one position of one request."""
+
+from typing import NamedTuple
+
+from kvscope.analysis.tables import Tables
+from kvscope.analysis.answers import quoted
+from kvscope.analysis.words import numbered
+from kvscope.log.events import Access, Event, Pool, Release, Request, Table, Write
+from kvscope.log.store import EventLog
+from kvscope.log.validation import unknown
+
+
+class Place(NamedTuple):
+    pool: str
+    slot: int
+    layer: int
+    head: int
+
+
+class Sighting(NamedTuple):
+    event_index: int
+    event: Access | Table
+    slot: int
+
+
+class Whereabouts:
+    """Where the log last put one position of one request."""
+
+    def __init__(self, request: str, position: int, layer: int | None) -> None:
+        self.request, self.position, self.layer = request, position, layer
+        self.pools: dict[str, Pool] = {}
+        self.by_layer = False  # whether the position was accessed a few layers at a time
+        self.resolved: dict[int, list[int]] = {}  # the slots of writes that lean on a block table
+        self._names: list[str] = []  # those declared, up to the request's own
+        self._access: Sighting | None = None
+        self._latest: Sighting | None = None
+        self._released: int | None = None
+        self._last = -1
+        self._reach = 0
+
+    def scan(self, log: EventLog, last: int) -> None:
+        tables, self._last = Tables(), last
+        for index, event in enumerate(log.between(0, last + 1)):
+            if isinstance(event, Access):
+                if event.slots is None and event.blocks is None and isinstance(event, Write):
+                    self.resolved[index] = tables.blocks(event, self.pools[event.pool].block_size)
+                if event.request == self.request:
+                    self._see_access(index, event, tables)
+            elif isinstance(event, Table):
+                tables.apply(event)
+                if event.request == self.request:
+                    self._see_table(index, event)
+            elif isinstance(event, Release):
+                if event.holder == self.request and self._latest and self._released is None:
+                    pool = self.pools[self._latest.event.pool]
+                    if event.pool == pool.pool and self._latest.slot // pool.block_size in event.blocks:
+                        self._released = index
+            elif isinstance(event, Pool):
+                self.pools[event.pool] = event
+            elif isinstance(event, Request) and self.request not in self._names[-1:]:
+                self._names.append(event.request)
+
+    def settle(self, at_cursor: bool, head: int | None, until: str) -> tuple[int, Event, Place, int]:
+        """The event that names the slot, the place, and the moment at which to look into it.
+
+        That is the cursor while the request holds the block. Otherwise it is its last access.
+        """
+        if self.request not in self._names[-1:]:
+            raise ValueError(unknown("request", self.request, self._names) + until)
+        held = at_cursor and self._released is None
+        seen = self._latest if held else self._access or self._latest
+        if seen is None:
+            scope = "" if self.layer is None else f" in layer {self.layer}"
+            reach = f"its accesses reach position {self._reach - 1}" if self._reach else "it has no accesses"
+            raise ValueError(
+                f"request {quoted(self.request)} has no KV for position {self.position}{scope}{until}: {reach}"
+            )
+        index, event, slot = seen
+        pool = self.pools[event.pool]
+        if head is not None and head not in pool.heads:
+            raise ValueError(
+                f"pool {quoted(pool.pool)} stores {numbered('head', pool.heads)}, not head {head}"
+            )
+        layers = event.layers or pool.layers if isinstance(event, Access) else pool.layers
+        layer = layers[0] if self.layer is None else self.layer
+        last = self._last if self._released is None else self._released - 1
+        place = Place(pool.pool, slot, layer, pool.heads[0] if head is None else head)
+        return index, event, place, last if held or isinstance(event, Table) else index
+
+    def name(self, place: Place, offset: bool = True) -> str:
+        if place.slot == -1:
+            return f"{place.pool} slot -1, which is padding"
+        block = f"{place.pool} block {place.slot // self.pools[place.pool].block_size}"
+        return f"{block} (slot {place.slot})" if offset else block
+
+    def slots(self, index: int, write: Write) -> list[int]:
+        if write.slots is not None:
+            return write.slots
+        if index in self.resolved:
+            write = Write(write.pool, start=write.start, length=write.length, blocks=self.resolved[index])
+        return Tables().slots(write, self.pools[write.pool].block_size)
+
+    def _see_access(self, index: int, event: Access, tables: Tables) -> None:
+        pool = self.pools[event.pool]
+        layers = pool.layers if event.layers is None else event.layers
+        if not layers or (self.layer is not None and self.layer not in layers):
+            return
+        length = len(event.slots) if event.slots is not None else event.length or 0
+        self._reach = max(self._reach, event.start + length)
+        if not 0 <= self.position - event.start < length:
+            return
+        if event.slots is not None:
+            slot = event.slots[self.position - event.start]
+        else:
+            number = self.position // pool.block_size - event.start // pool.block_size
+            if not (found := tables.blocks(event, pool.block_size)[number : number + 1]):
+                return
+            slot = self._slot(pool, found[0])
+        self.by_layer = layers != pool.layers
+        self._access = self._latest = Sighting(index, event, slot)
+        self._released = None
+
+    def _see_table(self, index: int, event: Table) -> None:
+        pool = self.pools[event.pool]
+        number = self.position // pool.block_size - event.start
+        stored = self.layer is None or self.layer in pool.layers
+        if stored and 0 <= number < len(event.blocks) and event.blocks[number] != -1:
+            self._latest = Sighting(index, event, self._slot(pool, event.blocks[number]))
+            self._released = None
+
+    def _slot(self, pool: Pool, block: int) -> int:
+        return -1 if block == -1 else block * pool.block_size + self.position % pool.block_size
