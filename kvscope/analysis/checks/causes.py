@@ -1,0 +1,100 @@
+"""Folding. Checks file every violation here, and it keeps one finding a cause."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from msgspec.structs import replace
+
+from kvscope.analysis.checks.findings import Finding, merge
+from kvscope.analysis.checks.sites import Sites, quoted
+from kvscope.analysis.words import count
+from kvscope.log.events import Error
+
+Roles = Sequence[tuple[str, int]]
+"""Events by index, each with its part in a finding."""
+
+
+class Cause:
+    __slots__ = ("consequences", "counted", "kind", "root", "variants")
+
+    def __init__(self, kind: str, root: "Cause | None") -> None:
+        self.kind = kind
+        self.root = root or self
+        self.variants: dict[Hashable, Finding] = {}  # by the sources of all their sites
+        self.counted: dict[Hashable, Hashable] = {}  # each variant's latest occasion
+        self.consequences: dict[Hashable, Cause] = {}
+
+    def snapshot(self) -> Finding:
+        variants = [replace(finding) for finding in self.variants.values()]
+        return merge(variants, [cause.snapshot() for cause in self.consequences.values()])
+
+
+class Ledger:
+    def __init__(self, sites: Sites) -> None:
+        self.sites = sites
+        self.now = -1
+        """The index of the event being checked."""
+        self._roots: dict[Cause, Finding | None] = {}  # with their snapshots, while those are current
+        self._by_key: dict[Hashable, Cause] = {}
+        self._before_error: list[Cause] = []
+
+    def file(
+        self,
+        kind: str,
+        roles: Roles,
+        word: Callable[[], Finding],
+        *,
+        context: Roles = (),
+        flavour: Hashable = None,
+        under: Cause | None = None,
+        occasion: Hashable = None,
+    ) -> Cause:
+        """Count a violation, at most once an `occasion` (by default, the last event of `roles`).
+
+        It repeats an earlier one of the same kind and `flavour` whose `roles` have the same sources.
+        `context` is shown too. `under` is a cause that explains it. `word` is called only if it is new.
+        """
+        sources = tuple([self.sites.source(index) for _, index in (*roles, *context)])
+        cause = self._cause(kind, (kind, flavour, sources[: len(roles)]), under)
+        occasion = roles[-1][1] if occasion is None else occasion
+        if sources not in cause.variants:
+            sites = [self.sites.site(role, index) for role, index in (*roles, *context)]
+            cause.variants[sources] = replace(word(), kind=kind, index=self.now, sites=sites)
+        elif cause.counted[sources] != occasion:
+            cause.variants[sources].repeats += 1
+        cause.counted[sources] = occasion
+        self._roots[cause.root] = None
+        return cause
+
+    def error(self, index: int, event: Error) -> None:
+        """Say how far each cause lies from the crash that people will come with."""
+        for cause in self._before_error:
+            first = next(iter(cause.variants.values()))
+            distance, step = count(index - first.index, "event"), self.sites.log[first.index].step
+            if step is not None and event.step is not None and event.step > step:
+                distance += f" ({count(event.step - step, 'step')})"
+            first.details = [
+                *first.details,
+                f"The engine raised {distance} later: {quoted(event.message, 200)}.",
+            ]
+            self._roots[cause] = None
+        self._before_error.clear()
+
+    def findings(self) -> list[Finding]:
+        """Copies that later events will not change, earliest first."""
+        findings = []
+        for cause, snapshot in self._roots.items():
+            self._roots[cause] = finding = snapshot or cause.snapshot()
+            findings.append(finding)
+        return findings
+
+    def _cause(self, kind: str, key: Hashable, under: Cause | None) -> Cause:
+        if under is not None and under.kind == kind:
+            # A missing wait is the same one wherever its pair of lines shows again.
+            return self._by_key.setdefault(key, under) if kind == "race" else under
+        root = under and under.root
+        known = root.consequences if root else self._by_key
+        if key not in known:
+            known[key] = Cause(kind, root)
+            if root is None:
+                self._before_error.append(known[key])
+        return known[key]

@@ -1,0 +1,250 @@
+"""Whether a slot holds what it should: `foreign-read`, `unwritten-read`, and changes to shared blocks."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+
+from kvscope.analysis.checks.causes import Cause, Ledger
+from kvscope.analysis.checks.findings import Finding
+from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, canonical, differ, settle
+from kvscope.analysis.checks.phrases import content, held, holders
+from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
+from kvscope.analysis.checks.sites import quoted, who
+from kvscope.analysis.words import listing, numbered, positions
+
+
+def lineage(fact: Fact) -> list[tuple[str, int]]:
+    """The write behind a content, and the copies that brought it, as a finding's sites."""
+    return [("write", fact.origin.index), *(("copy", index) for index in fact.copies)]
+
+
+class Slots:
+    """Neighbouring slots as an access met them. A verdict that awaits a token comes after they change."""
+
+    def __init__(
+        self, index: int, chain: Chain, block: Block, shadow: Shadow, offsets: list[int], shift: int
+    ) -> None:
+        self.index, self.chain, self.block, self.offsets = index, chain, block, offsets
+        self.label, self.fact = shadow.labels[offsets[0]], shadow.facts[offsets[0]]
+        self.position = offsets[0] + shift
+        self.context = block.context()
+
+    def finding(self, message: str, details: list[str]) -> Finding:
+        pool, number = self.block.pool, self.block.number
+        return Finding(
+            message=message,
+            pool=pool.name,
+            block=number,
+            slot=number * pool.size + self.offsets[0],
+            request=self.chain.name,
+            position=self.position,
+            details=details,
+        )
+
+    def wanted(self) -> str:
+        return positions(self.position, len(self.offsets))
+
+    def found(self, fact: Fact) -> str:
+        return content(fact.origin.chain, (offset + fact.shift for offset in self.offsets))
+
+    def blamed(self, kind: str) -> Cause | None:
+        fact, offset = self.fact, self.offsets[0]
+        return (
+            (fact and fact.origin.blamed(offset + fact.shift, kind))
+            or self.block.blamed(kind, offset)
+            or self.chain.suspects.get((self.position, kind))
+        )
+
+    def explain(self, kind: str, cause: Cause) -> None:
+        """The same request will read these positions again, perhaps from other lines."""
+        for position in range(self.position, self.position + len(self.offsets)):
+            self.chain.suspects.setdefault((position, kind), cause)
+
+
+class Contents:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.undecided = 0
+        """Verdicts that await a token."""
+
+    def read(
+        self,
+        index: int,
+        chain: Chain,
+        block: Block,
+        shadow: Shadow,
+        low: int,
+        start: int,
+        wanted: Sequence[Label],
+    ) -> list[int]:
+        """Judge slot by slot, once the quick comparison has failed. Returns the offsets that did not pass."""
+        labels, shift = shadow.labels, start - low
+        failed = []
+        wrong: list[tuple[int, Fact | None, Cause | None]] = []
+        for offset, label in enumerate(wanted, low):
+            if labels[offset] == label or labels[offset] is UNKNOWN:
+                continue
+            labels[offset] = settle(labels[offset])
+            fact = shadow.facts[offset]
+            verdict = fact is None or _differs(labels[offset], fact, offset, label, chain, shift)
+            if verdict is False:
+                continue
+            failed.append(offset)
+            slots = Slots(index, chain, block, shadow, [offset], shift)
+            if verdict is True:
+                wrong.append((offset, fact, slots.blamed("foreign-read" if fact else "unwritten-read")))
+            else:
+                self._when_differs(slots, label, partial(self._foreign, slots))
+        for (_, fact, _), group in groupby(enumerate(wrong), lambda row: (row[1][0] - row[0], *row[1][1:])):
+            slots = Slots(index, chain, block, shadow, [offset for _, (offset, _, _) in group], shift)
+            if fact is None:
+                self._unwritten(slots, shadow)
+            else:
+                self._foreign(slots)
+        return failed
+
+    def nowhere(self, index: int, chain: Chain, pool: PoolShadow, slot: int, start: int, length: int) -> None:
+        """A request reads slot -1 or the sink."""
+
+        def word() -> Finding:
+            block = None if slot == -1 else slot // pool.size
+            place = "slot -1" if block is None else f"the sink, {pool.name} block {block}"
+            message = f"{who(chain.name)} reads {positions(start, length)} from {place}"
+            details = ["That is where padding goes: it holds no request's KV."]
+            return Finding(
+                message=message,
+                pool=pool.name,
+                block=block,
+                slot=slot,
+                request=chain.name,
+                position=start,
+                details=details,
+            )
+
+        under = chain.suspects.get((start, "unwritten-read"))
+        self.ledger.file("unwritten-read", [("read", index)], word, flavour="padding", under=under)
+
+    def shared_write(
+        self, fresh: Fact, chain: Chain, block: Block, shadow: Shadow, low: int, labels: Sequence[Label]
+    ) -> None:
+        """A request writes to a block that another holds too. It may fill it, or write the same again."""
+        for offset, label in enumerate(labels, low):
+            if shadow.facts[offset] is not None and shadow.labels[offset] != label:
+                slots = Slots(fresh.origin.index, chain, block, shadow, [offset], fresh.shift)
+                self._when_differs(slots, label, partial(self._changed, slots, fresh, holders(block)))
+
+    def _when_differs(
+        self, slots: Slots, label: Label, file: Callable[[], None], retry: bool = False
+    ) -> None:
+        assert slots.fact is not None
+        offset = slots.offsets[0]
+        verdict = _differs(slots.label, slots.fact, offset, label, slots.chain, slots.position - offset)
+        self.undecided += isinstance(verdict, Future) - retry
+        if isinstance(verdict, Future):
+            verdict.waiting.append(partial(self._when_differs, slots, label, file, retry=True))
+        elif verdict:
+            file()
+
+    def _changed(self, slots: Slots, fresh: Fact, sharers: str) -> None:
+        def word() -> Finding:
+            assert slots.fact is not None
+            details = [
+                f"The block is held by {sharers}. The first slot changed held {slots.found(slots.fact)}.",
+                "A shared block must be copied before it is changed.",
+            ]
+            return slots.finding(
+                f"{who(slots.chain.name)} changes {slots.block}, which another request holds too", details
+            )
+
+        under = slots.block.blamed("stray-write")
+        roles = [("write", slots.index)]
+        cause = self.ledger.file(
+            "stray-write", roles, word, context=slots.context, flavour="shared", under=under
+        )
+        fresh.origin.suspect(slots.position, "foreign-read", cause)
+
+    def _unwritten(self, slots: Slots, shadow: Shadow) -> None:
+        def word() -> Finding:
+            message = f"{who(slots.chain.name)} reads {slots.wanted()} from {slots.block}, where nothing was written"
+            details = _parts(slots.block, shadow)
+            writes = [row[slots.offsets[0]] for row in shadow.writes.values()]
+            if (last := max(writes, default=-1)) > slots.block.taken:
+                details.append(f"The copy at event {last} filled it from a slot that was itself unwritten.")
+            elif stale := held(shadow.former, slots.offsets):
+                details.append(f"Its bytes are left from before the alloc: {stale}.")
+            return slots.finding(message, details)
+
+        under = slots.blamed("unwritten-read")
+        cause = self.ledger.file(
+            "unwritten-read", [("read", slots.index)], word, context=slots.context, under=under
+        )
+        slots.explain("unwritten-read", cause)
+
+    def _foreign(self, slots: Slots) -> None:
+        fact = slots.fact
+        assert fact is not None
+        flavour, why = _difference(slots, fact)
+
+        def word() -> Finding:
+            head = f"head {slots.label.head} of " if isinstance(slots.label, Moved) else ""
+            message = f"{who(slots.chain.name)} reads {slots.wanted()} from {slots.block}"
+            return slots.finding(f"{message}, which holds {head}{slots.found(fact)}", [why])
+
+        *earlier, last = lineage(fact)
+        roles, under = [last, ("read", slots.index)], slots.blamed("foreign-read")
+        cause = self.ledger.file("foreign-read", roles, word, context=earlier, flavour=flavour, under=under)
+        slots.explain("foreign-read", cause)
+
+
+def _differs(found: Label, fact: Fact, offset: int, label: Label, chain: Chain, shift: int) -> bool | Future:
+    writer = fact.origin.chain
+    if writer is None or fact.shift != shift or isinstance(found, Moved):
+        return True
+    return differ(offset + shift, (found, writer), (label, chain))
+
+
+def _parts(block: Block, shadow: Shadow) -> list[str]:
+    if len(block.shadows) == 1:
+        return []
+    part = next(part for part, own in zip(block.partition.parts, block.shadows, strict=True) if own is shadow)
+    return [
+        f"First seen in {numbered('layer', sorted(part.layers))}, {numbered('head', sorted(part.heads))}."
+    ]
+
+
+def _difference(slots: Slots, fact: Fact) -> tuple[str, str]:
+    """How the content differs: a name that keeps unlike causes apart, and a sentence."""
+    reader, writer, position = slots.chain, fact.origin.chain, slots.position
+    if writer is None:
+        return "padding", "A padding row was written there."
+    if isinstance(slots.label, Moved):
+        return "head", f"A copy put head {slots.label.head} in another head's place."
+    if shift := slots.offsets[0] + fact.shift - position:
+        if writer is reader:
+            return "shifted", f"The content is the request's own, but its position is off by {shift:+}."
+        return "other", "The content is another request's, and of another position."
+    if writer is reader:
+        return "stale", "It was written for tokens that have since been rolled back."
+    fields = []
+    for key in sorted(reader.identity.keys() | writer.identity.keys()):
+        sides = [chain.identity for chain in (reader, writer)]
+        if len({canonical(side[key]) if key in side else None for side in sides}) > 1:
+            mine, theirs = (quoted(side[key]) if key in side else "absent" for side in sides)
+            fields.append((key, f"{key} is {mine} for the reader, {theirs} for the writer"))
+    if fields:
+        return (
+            f"identity {[key for key, _ in fields]}",
+            f"Their identities differ: {listing(text for _, text in fields)}.",
+        )
+    known = min(position + 2, len(reader.labels), len(writer.labels))
+    first = bisect_left(range(known), True, key=lambda n: reader.labels[n] != writer.labels[n]) - 1
+    if first == known - 1:
+        return "stale", "It was written for tokens that differ from the reader's."
+    if reader.spans.get(first) != writer.spans.get(first):
+        mine, theirs = (listing(sorted(chain.spans.get(first, ["none"]))) for chain in (reader, writer))
+        return (
+            "span",
+            f"Their spans at position {first} differ: {mine} for the reader, {theirs} for the writer.",
+        )
+    return "other", f"Their tokens first differ at position {first}."

@@ -1,0 +1,93 @@
+"""How much was checked, and what this log gave no means to check."""
+
+from collections.abc import Iterator
+
+from kvscope.analysis.checks.sites import quoted
+from kvscope.analysis.checks.state import State
+from kvscope.analysis.words import count, listing, numbered
+
+
+def summary(state: State, findings: int) -> dict[str, int]:
+    accesses = state.accesses
+    return {
+        "events": state.events,
+        "requests": len(state.chains),
+        "reads": accesses.reads,
+        "writes": accesses.writes,
+        "copies": state.copies.copies,
+        "slots_checked": accesses.slots,
+        "digests_compared": accesses.checksums.compared,
+        "decisions": state.decisions.decisions,
+        "adopted_blocks": state.owners.adopted,
+        "errors": len(state.errors),
+        "findings": findings,
+        "ignored": 0,
+    }
+
+
+def not_observed(state: State) -> list[str]:
+    return [*_log(state), *_accesses(state), *_digests(state), *_decisions(state)]
+
+
+def _log(state: State) -> Iterator[str]:
+    for note in state.log.notes:
+        yield f"{note[:1].upper()}{note[1:].rstrip('.')}."
+    if state.errors:
+        yield f"The engine raised {quoted(state.errors[0], 200)}; an error is not a finding by itself."
+    if state.skipped:
+        yield f"Skipped: {count(state.skipped, 'event')} naming a pool or request that was never declared."
+    if not state.ended:
+        yield "The log has no `end`, so leaks were not checked."
+
+
+def _accesses(state: State) -> Iterator[str]:
+    accesses = state.accesses
+    if not accesses.reads:
+        yield "The log has no reads, so no slot's content was checked."
+    if not accesses.writes:
+        yield "The log has no writes, so where KV lands was not checked."
+    if not accesses.races.streams:
+        yield "No access names a stream, so races between streams could not show."
+    if state.owners.adopted:
+        yield f"The content of {count(state.owners.adopted, 'adopted block')} predates the log, and was not checked."
+    if state.unsupplied:
+        open_verdicts = accesses.contents.undecided
+        verdicts = f", which leaves {count(open_verdicts, 'slot')} unjudged" if open_verdicts else ""
+        yield f"Tokens were never supplied for some positions of {count(len(state.unsupplied), 'request')}{verdicts}."
+    if not accesses.layouts.declared:
+        yield "No access declares a layout or a tensor rank, so those were not checked."
+    if pools := accesses.layouts.unanswered:
+        yield f"No layout or tensor rank is declared for {listing(sorted(pools))}, to compare accesses with."
+    for pool in state.pools.values():
+        if pool.absent:
+            yield f"Accesses name {numbered('layer', sorted(pool.absent))} of {pool.name}, which it does not store."
+    if pools := state.copies.absent_heads:
+        yield f"Copies name heads that are not stored in {listing(sorted(pools))}; those were skipped."
+
+
+def _digests(state: State) -> Iterator[str]:
+    checksums = state.accesses.checksums
+    if not checksums.compared:
+        yield "No digests were compared, so a mover that scrambles bytes could not show."
+    if checksums.incomparable:
+        yield (
+            f"Not compared: {count(checksums.incomparable, 'digest')} of slots whose content is wrong or unknown, "
+            "or was written with other layers, heads or dtype."
+        )
+    if checksums.unmatched:
+        yield f"Not compared: {count(checksums.unmatched, 'digest')} of slots whose write has none."
+    if checksums.orphans:
+        yield f"Skipped: {count(checksums.orphans, 'digest line')} naming no recent access."
+
+
+def _decisions(state: State) -> Iterator[str]:
+    decisions = state.decisions
+    if not decisions.decisions:
+        yield "The log has no decisions, so agreement between ranks was not checked."
+        return
+    if alone := [quoted(name) for name, votes in decisions.groups.items() if len(votes.counts()) < 2]:
+        yield f"Fewer than two ranks decide in {listing(alone)}, so nothing was compared there."
+    if not state.ended:
+        yield "The log has no `end`, so the ranks' numbers of decisions were not compared."
+    if decisions.outsiders:
+        yield f"Skipped: {count(decisions.outsiders, 'decision')} by ranks outside the group."

@@ -1,0 +1,84 @@
+"""`rank-divergence`: the ranks of a group must take the same decisions, in the same order."""
+
+from collections.abc import Callable
+
+from kvscope.analysis.checks.causes import Cause, Ledger, Roles
+from kvscope.analysis.checks.findings import Finding
+from kvscope.analysis.checks.labels import canonical
+from kvscope.analysis.checks.sites import quoted
+from kvscope.analysis.words import count
+from kvscope.log.events import Decide, Group
+
+
+class Votes:
+    def __init__(self) -> None:
+        self.ranks: set[int] | None = None  # None: whoever decides
+        self.taken: dict[int, int] = {}  # how many, by rank
+        self.first: list[tuple[int, int]] = []  # of each decision, the earliest line and its hash
+        self.cause: Cause | None = None  # once ranks have parted, their later differences say nothing new
+
+    def counts(self) -> dict[int, int]:
+        return {
+            rank: self.taken.get(rank, 0) for rank in sorted(self.taken if self.ranks is None else self.ranks)
+        }
+
+
+class Decisions:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.groups: dict[str, Votes] = {}
+        self.decisions = self.outsiders = 0
+
+    def group(self, index: int, event: Group) -> None:
+        self._votes(event.group).ranks = set(event.ranks)
+
+    def decide(self, index: int, event: Decide) -> None:
+        votes = self._votes(event.group)
+        self.decisions += 1
+        if votes.ranks is not None and event.rank not in votes.ranks:
+            self.outsiders += 1
+            return
+        number = votes.taken.get(event.rank, 0)
+        votes.taken[event.rank] = number + 1
+        mine = hash((event.what, canonical(event.value)))
+        if number == len(votes.first):
+            votes.first.append((index, mine))
+        earlier, theirs = votes.first[number]
+        if mine == theirs:
+            return
+
+        def word() -> Finding:
+            other = self.ledger.sites.log[earlier]
+            assert isinstance(other, Decide)
+            ranks = f"ranks {other.rank} and {event.rank} of group {quoted(event.group)}"
+            what = event.what if event.what == other.what else f"{other.what} against {event.what}"
+            details = [f"They agreed on the {count(number, 'decision')} before it."] * (
+                number > 0 and not votes.cause
+            )
+            return Finding(message=f"{ranks} differ in decision {number + 1:,} ({what})", details=details)
+
+        self._file(event.group, [("decide", earlier), ("decide", index)], word)
+
+    def end(self, index: int) -> None:
+        for name, votes in self.groups.items():
+            if len(set(votes.counts().values())) > 1:
+                self._uneven(index, name, votes)
+
+    def _uneven(self, index: int, name: str, votes: Votes) -> None:
+        counts = votes.counts()
+        least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+        message = (
+            f"in group {quoted(name)}, rank {most} took {count(counts[most], 'decision')} "
+            f"and rank {least} took {counts[least]:,}"
+        )
+        finding = Finding(message=message, details=[f"The first that rank {least} lacks is shown."])
+        self._file(name, [("decide", votes.first[counts[least]][0]), ("end", index)], lambda: finding)
+
+    def _file(self, name: str, roles: Roles, word: Callable[[], Finding]) -> None:
+        votes = self.groups[name]
+        votes.cause = self.ledger.file("rank-divergence", roles, word, flavour=name, under=votes.cause)
+
+    def _votes(self, name: str) -> Votes:
+        if name not in self.groups:
+            self.groups[name] = Votes()
+        return self.groups[name]

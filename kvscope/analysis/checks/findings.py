@@ -1,0 +1,100 @@
+"""A finding as plain data, and its text."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from kvscope.analysis.words import listing
+
+KINDS = (
+    "race",
+    "foreign-read",
+    "unwritten-read",
+    "corrupt-bytes",
+    "use-after-free",
+    "stray-write",
+    "out-of-bounds",
+    "length-mismatch",
+    "layout-mismatch",
+    "bad-refcount",
+    "leak",
+    "rank-divergence",
+)
+
+
+class Site(Struct, frozen=True):
+    """An event that a finding is about. `stream` is None for the host."""
+
+    index: int
+    role: str
+    stream: str | None
+    step: int | None
+    text: str
+    at: str | None
+
+    @property
+    def when(self) -> str:
+        return f"event {self.index}" if self.step is None else f"step {self.step}"
+
+
+class Finding(Struct, kw_only=True):
+    """One cause. Its fields describe the first occurrence; `index` is the event that revealed it."""
+
+    kind: str = ""
+    message: str
+    index: int = -1
+    sites: list[Site] = []
+    pool: str | None = None
+    block: int | None = None
+    slot: int | None = None
+    request: str | None = None
+    position: int | None = None
+    details: list[str] = []
+    repeats: int = 0
+    elsewhere: list["Finding"] = []  # the repeats that involve other source lines; `repeats` counts them too
+    consequences: list["Finding"] = []
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+    def __repr__(self) -> str:
+        return f"<{self._headline()}, at event {self.index}>"
+
+    def __str__(self) -> str:
+        lines = [*self._table(), *self.details]
+        shown = {site.at for site in self.sites}
+        others = dict.fromkeys(site.at for other in self.elsewhere for site in other.sites)
+        if also := listing((at for at in others if at and at not in shown), most=8):
+            lines.append(f"The repeats also involve {also}.")
+        if self.consequences:
+            lines += ["Follows from it:", *(f"  {finding._headline()}" for finding in self.consequences)]
+        return "\n  ".join([self._headline(), *lines])
+
+    def _headline(self) -> str:
+        more = f"  ({self.repeats:,} more like it)" if self.repeats else ""
+        return f"{self.kind}: {self.message}{more}"
+
+    def _table(self) -> list[str]:
+        rows = [
+            (site.role, site.stream or "host", site.when, site.text, site.at or "") for site in self.sites
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def merge(variants: list[Finding], consequences: list[Finding]) -> Finding:
+    """One finding for a cause that showed at several sets of source lines."""
+    first, *others = variants
+    repeats = first.repeats + sum(1 + other.repeats for other in others)
+    return msgspec.structs.replace(first, repeats=repeats, elsewhere=others, consequences=consequences)
+
+
+def split(finding: Finding) -> list[Finding]:
+    """The variants that `merge` joined."""
+    repeats = finding.repeats - sum(1 + other.repeats for other in finding.elsewhere)
+    return [
+        msgspec.structs.replace(finding, repeats=repeats, elsewhere=[], consequences=[]),
+        *finding.elsewhere,
+    ]

@@ -1,0 +1,206 @@
+"""Shadow memory: what each slot holds and who touched it last, kept for touched blocks only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
+
+from kvscope.analysis.checks.causes import Cause
+from kvscope.analysis.checks.labels import UNWRITTEN, Blank, Chain, Label
+from kvscope.layouts import Layout
+from kvscope.log.events import Name, Pool
+
+if TYPE_CHECKING:
+    from kvscope.analysis.checks.rereads import Run
+
+MISREADS = ("foreign-read", "unwritten-read")
+
+
+class Part(NamedTuple):
+    """Some layers of some heads."""
+
+    layers: frozenset[int]
+    heads: frozenset[int]
+
+
+class Origin(Struct, gc=False):
+    """A write. Copies of its slots still point to it."""
+
+    index: int
+    chain: Chain | None  # None for padding
+    start: int
+    length: int
+    pool: PoolShadow
+    part: Part
+    digests: list[Name | None] | None = None
+    waiting: list[Callable[[], object]] | None = None  # comparisons that need a digest still to come
+    suspects: dict[tuple[int, str], Cause] | None = None  # what would explain a finding, by position and kind
+
+    def suspect(self, position: int, kind: str, cause: Cause) -> None:
+        if self.suspects is None:
+            self.suspects = {}
+        self.suspects.setdefault((position, kind), cause)
+
+    def blamed(self, position: int, kind: str) -> Cause | None:
+        return self.suspects.get((position, kind)) if self.suspects else None
+
+
+class Fact(Struct, gc=False):
+    """How neighbouring slots of a block got their content. Offset n holds position n + `shift`."""
+
+    origin: Origin
+    block: int
+    shift: int
+    copies: tuple[int, ...] = ()  # the latest few, oldest first
+
+
+Facts = Sequence[Fact | None]
+Stamps = dict[str, list[int]]
+"""For each lane, its latest access to each offset, and then the latest of those."""
+
+
+class Shadow(Struct, gc=False):
+    """One block, in layers and heads that have so far been treated alike."""
+
+    labels: list[Label]
+    facts: list[Fact | None]
+    writes: Stamps
+    reads: Stamps
+    former: Facts | None = None  # what `alloc` found here, until a slot is written twice
+
+    def clone(self) -> Shadow:
+        writes, reads = ({lane: row[:] for lane, row in old.items()} for old in (self.writes, self.reads))
+        return Shadow(self.labels[:], self.facts[:], writes, reads, self.former)
+
+    def put(self, low: int, high: int, labels: Sequence[Label], facts: Facts) -> None:
+        if self.facts[low] is not None or self.facts[high - 1] is not None:
+            self.former = None
+        self.labels[low:high] = labels
+        self.facts[low:high] = facts
+
+
+def suspect(facts: Facts, low: int, kind: str, cause: Cause) -> None:
+    """Let `cause` explain findings about these contents, from offset `low`, wherever they are copied."""
+    for offset, fact in enumerate(facts, low):
+        if fact is not None:
+            fact.origin.suspect(offset + fact.shift, kind, cause)
+
+
+class Partition:
+    """A way to cut a pool's layers and heads. Blocks share these, so each cut is worked out once."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self._cuts: dict[Part, tuple[Partition, list[int], list[int]]] = {}
+
+    def cut(self, by: Part) -> tuple[Partition, list[int], list[int]]:
+        """The finer partition, the old part that each added one came from, and the parts inside `by`."""
+        if by not in self._cuts:
+            parts, parents, inside = list(self.parts), [], []
+            for number, (layers, heads) in enumerate(self.parts):
+                both = Part(layers & by.layers, heads & by.heads)
+                if all(both):
+                    inside.append(number)
+                    parts[number] = both
+                    for rest in Part(layers - both.layers, heads), Part(both.layers, heads - both.heads):
+                        if all(rest):
+                            parts.append(rest)
+                            parents.append(number)
+            self._cuts[by] = (Partition(parts) if parents else self, parents, inside)
+        return self._cuts[by]
+
+
+class Blame(NamedTuple):
+    """A cause that would explain findings of these kinds at these offsets of a block."""
+
+    cause: Cause
+    kinds: tuple[str, ...]
+    low: int
+    high: int
+
+
+class Block:
+    __slots__ = ("blames", "freed", "holders", "number", "partition", "pool", "runs", "shadows", "taken")
+
+    def __init__(self, pool: PoolShadow, number: int) -> None:
+        self.pool = pool
+        self.number = number
+        self.holders: dict[str, list[int]] = {}  # the event behind each of a holder's references
+        self.taken = self.freed = -1  # the latest alloc or adopt, and the latest release that left it free
+        self.partition = pool.partition
+        self.shadows = [Shadow([UNWRITTEN] * pool.size, [None] * pool.size, {}, {})]
+        self.runs: dict[Run, None] = {}  # whose reads of it are not stamped yet
+        self.blames: tuple[Blame, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.pool.name} block {self.number}"
+
+    def select(self, part: Part) -> list[Shadow]:
+        """The shadows of exactly these layers and heads."""
+        if part is self.pool.whole:
+            return self.shadows
+        self.partition, parents, inside = self.partition.cut(part)
+        if parents:
+            self.shadows = self.shadows + [self.shadows[parent].clone() for parent in parents]
+        return [self.shadows[number] for number in inside]
+
+    def parts(self, part: Part) -> list[tuple[Part, Shadow]]:
+        """As `select`, each with its own layers and heads."""
+        shadows = self.select(part)
+        parts = [self.partition.parts[number] for number in self.partition.cut(part)[2]]
+        return list(zip(parts, shadows, strict=False))
+
+    def reset(self, index: int, content: Blank) -> None:
+        self.taken = index
+        for shadow in self.shadows:
+            shadow.labels = [content] * self.pool.size
+            if any(shadow.facts):
+                shadow.former, shadow.facts = shadow.facts, [None] * self.pool.size
+
+    def blame(self, cause: Cause, kinds: tuple[str, ...], low: int = 0, high: int | None = None) -> None:
+        blame = Blame(cause, kinds, low, self.pool.size if high is None else high)
+        if blame not in self.blames:
+            self.blames += (blame,)
+
+    def blamed(self, kind: str, offset: int = 0) -> Cause | None:
+        for cause, kinds, low, high in self.blames:
+            if kind in kinds and low <= offset < high:
+                return cause
+        return None
+
+    def context(self) -> list[tuple[str, int]]:
+        """The event that began the block's present life, as a finding's site."""
+        return [("alloc", self.taken)] if self.taken >= 0 else []
+
+
+class PoolShadow:
+    def __init__(self, event: Pool) -> None:
+        self.event = event
+        self.name = event.pool
+        self.size = event.block_size
+        self.sink = frozenset(event.sink)
+        self.dtype = event.layout.dtype if isinstance(event.layout, Layout) else None
+        self.whole = Part(frozenset(event.layers), frozenset(event.heads))
+        self.partition = Partition([self.whole])
+        self.blocks: dict[int, Block] = {}  # never the sink's
+        self.absent: set[int] = set()  # layers that accesses named, though the pool does not store them
+        self._parts: dict[tuple[int, ...], Part] = {}
+
+    def contains(self, number: int) -> bool:
+        return 0 <= number < self.event.blocks
+
+    def block(self, number: int) -> Block | None:
+        """None for the sink, and outside the pool."""
+        if number not in self.blocks and self.contains(number) and number not in self.sink:
+            self.blocks[number] = Block(self, number)
+        return self.blocks.get(number)
+
+    def part(self, layers: list[int]) -> Part:
+        key = tuple(layers)
+        if key not in self._parts:
+            self.absent |= set(layers) - self.whole.layers
+            part = Part(self.whole.layers & set(layers), self.whole.heads)
+            self._parts[key] = self.whole if part == self.whole else part
+        return self._parts[key]

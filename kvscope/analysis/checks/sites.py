@@ -1,0 +1,77 @@
+"""Old events, looked up only when something is wrong: where they came from, and how to name them."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+from kvscope.analysis.checks.findings import Site
+from kvscope.analysis.words import numbered, positions
+from kvscope.log.events import Access, Copy, Decide, Event, Ownership, Read
+from kvscope.log.store import CHUNK_EVENTS, EventLog
+
+
+def quoted(value: Any, most: int = 80) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=repr)
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def who(request: str | None) -> str:
+    return "padding" if request is None else f"request {quoted(request)}"
+
+
+def actor(stream: str | None, rank: int) -> str:
+    if stream is not None:
+        return stream
+    return f"the host of rank {rank}" if rank else "the host"
+
+
+class Sites:
+    def __init__(self, log: EventLog) -> None:
+        self.log = log
+        self.block_sizes: dict[str, int] = {}
+        self._pages: dict[int, list[Hashable]] = {}
+        self._sources: dict[Hashable, Hashable] = {}
+
+    def source(self, index: int) -> Hashable:
+        """What tells the code behind one event from other code, with or without an `at`."""
+        # By the page, since each repeat of a finding asks, and an old event costs a chunk's decoding.
+        number, offset = divmod(index, CHUNK_EVENTS)
+        page = self._pages.setdefault(number, [])
+        if offset >= len(page):
+            first = number * CHUNK_EVENTS
+            sources = map(_source, self.log.between(first + len(page), first + CHUNK_EVENTS))
+            page += [self._sources.setdefault(source, source) for source in sources]
+        return page[offset]
+
+    def site(self, role: str, index: int) -> Site:
+        event = self.log[index]
+        return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), event.at)
+
+    def _text(self, event: Event) -> str:
+        if isinstance(event, Access):
+            length = len(event.slots) if event.slots is not None else event.length or 0
+            rows = "padding rows"
+            if event.request is not None:
+                rows = f"{who(event.request)}, {positions(event.start, length)}"
+            layers = "" if event.layers is None else f", {numbered('layer', event.layers)}"
+            return f"{'attention' if isinstance(event, Read) else 'new KV'}, {rows}{layers}"
+        if isinstance(event, Copy):
+            sides = f"{self._side(event.src, event.src_slots)} -> {self._side(event.dst, event.dst_slots)}"
+            layers = "" if event.layers is None else f", {numbered('layer', event.layers)}"
+            return f"copy {sides}{layers}{'' if event.request is None else f', for {who(event.request)}'}"
+        if isinstance(event, Ownership):
+            return f"{event.pool} {numbered('block', event.blocks)}, by {quoted(event.holder)}"
+        if isinstance(event, Decide):
+            return f"rank {event.rank}: {event.what} = {quoted(event.value)}"
+        return event.op
+
+    def _side(self, pool: str, slots: list[int]) -> str:
+        return f"{pool} {numbered('block', (slot // self.block_sizes[pool] for slot in slots if slot != -1))}"
+
+
+def _source(event: Event) -> Hashable:
+    if isinstance(event, Access):
+        return type(event), event.at, event.stream, event.pool
+    if isinstance(event, Copy):
+        return Copy, event.at, event.stream, event.src, event.dst, event.reason
+    return type(event), event.at, getattr(event, "pool", None)

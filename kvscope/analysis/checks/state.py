@@ -1,0 +1,105 @@
+"""All the checks' state, and which check takes which event."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvscope.analysis.checks.accesses import Accesses
+from kvscope.analysis.checks.causes import Ledger
+from kvscope.analysis.checks.copies import Copies
+from kvscope.analysis.checks.decisions import Decisions
+from kvscope.analysis.checks.labels import Chain
+from kvscope.analysis.checks.ownership import Owners
+from kvscope.analysis.checks.shadows import PoolShadow
+from kvscope.analysis.checks.sites import Sites
+from kvscope.log import events as ev
+from kvscope.log.store import EventLog
+
+
+class UndeclaredError(Exception):
+    """An event names a pool or request that no line declared."""
+
+
+class Declared(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise UndeclaredError(name)
+
+
+class State:
+    def __init__(self, log: EventLog) -> None:
+        self.log = log
+        self.events = self.skipped = 0
+        self.ended = False
+        self.errors: list[str] = []
+        self.pools: dict[str, PoolShadow] = Declared()
+        self.chains: dict[str, Chain] = Declared()
+        self.unsupplied: set[Chain] = set()  # requests with positions accessed ahead of their tokens
+        self.ledger = Ledger(Sites(log))
+        self.owners = Owners(self.ledger, self.pools, self.chains)
+        self.accesses = Accesses(self.ledger, self.owners)
+        self.copies = Copies(self.accesses)
+        self.decisions = Decisions(self.ledger)
+
+    def advance(self, stop: int) -> None:
+        """Check the events up to `stop`."""
+        handlers, ledger = self._handlers(), self.ledger
+        for index, event in enumerate(self.log.between(self.events, stop), self.events):
+            if handler := handlers.get(type(event)):
+                ledger.now = index
+                try:
+                    handler(index, event)
+                except UndeclaredError:
+                    self.skipped += 1
+        self.events = stop
+
+    def _handlers(self) -> dict[type[ev.Event], Callable[[int, Any], None]]:
+        return {
+            ev.Write: self.accesses.write,
+            ev.Read: self.accesses.read,
+            ev.Copy: self.copies.copy,
+            ev.Digest: self.accesses.checksums.late,
+            ev.Table: self._table,
+            ev.Pool: self._pool,
+            ev.Request: self._request,
+            ev.Append: self._append,
+            ev.Rollback: self._rollback,
+            ev.Finish: self._finish,
+            ev.Group: self.decisions.group,
+            ev.Decide: self.decisions.decide,
+            ev.Error: self._error,
+            ev.End: self._end,
+            **dict.fromkeys((ev.Alloc, ev.Adopt, ev.Hold, ev.Release), self.owners.apply),
+            **dict.fromkeys((ev.Record, ev.Wait, ev.Sync), self.accesses.races.order),
+        }
+
+    def _table(self, index: int, event: ev.Table) -> None:
+        self.accesses.tables.apply(event)
+
+    def _pool(self, index: int, event: ev.Pool) -> None:
+        # Each rank that uses a shared pool may declare it.
+        if event.pool not in self.pools:
+            self.pools[event.pool] = PoolShadow(event)
+            self.ledger.sites.block_sizes[event.pool] = event.block_size
+
+    def _request(self, index: int, event: ev.Request) -> None:
+        self.accesses.forget(event.request)
+        self.chains[event.request] = Chain(event, self.unsupplied)
+
+    def _append(self, index: int, event: ev.Append) -> None:
+        self.chains[event.request].append(event.tokens)
+
+    def _rollback(self, index: int, event: ev.Rollback) -> None:
+        self.chains[event.request].rollback(event.length)
+        self.accesses.forget(event.request, event.length)
+
+    def _finish(self, index: int, event: ev.Finish) -> None:
+        self.chains[event.request].finish(f"event {index}" if event.step is None else f"step {event.step}")
+        self.accesses.forget(event.request)
+
+    def _error(self, index: int, event: ev.Error) -> None:
+        self.errors.append(event.message)
+        self.ledger.error(index, event)
+
+    def _end(self, index: int, event: ev.End) -> None:
+        self.ended = True
+        self.owners.end(index)
+        self.decisions.end(index)
