@@ -9,7 +9,7 @@ from kvscope.analysis.checks.ownership import Owners
 from kvscope.analysis.checks.pieces import Piece
 from kvscope.analysis.checks.races import Races
 from kvscope.analysis.checks.rereads import Run, disturb
-from kvscope.analysis.checks.shadows import MISREADS, Block, Fact, Origin, Part, PoolShadow, suspect
+from kvscope.analysis.checks.shadows import Block, Fact, Facts, Origin, Part, PoolShadow, suspect
 from kvscope.analysis.checks.shapes import Layouts, outside, uneven
 from kvscope.analysis.tables import Tables
 from kvscope.analysis.words import count
@@ -42,7 +42,7 @@ class Accesses:
         chain = None if request is None else self.chains[request]
         self.writes += 1
         keys, stop, part, fault = self._begin(index, event, pool, chain)
-        origin = Origin(index, chain, start, stop - start, pool, part)
+        origin = Origin(index, chain, start, stop - start, pool, part, event.id is not None)
         size, races = pool.size, self.races
         cut = pieces.of_blocks if event.slots is None else pieces.of_slots
         for position, slot, length in cut(keys, start, stop, start, size):
@@ -54,8 +54,9 @@ class Accesses:
                 block = self._trespass(origin, (position, slot, length))
                 if block is None:
                     continue
-            elif chain and chain.suspects:
-                _acquit(chain, position, length)
+            elif chain and chain.lost:
+                for mended in range(position, position + length):
+                    chain.lost.pop(mended, None)
             if block.runs:
                 disturb(block)
             labels = chain.between(position, position + length) if chain else [PADDING] * length
@@ -116,7 +117,7 @@ class Accesses:
         request: str | None,
         under: Cause | None = None,
     ) -> tuple[Block | None, Cause | None]:
-        """The block behind a slot, unless it is the sink or outside the pool, and what is wrong with naming it."""
+        """A slot's block (None in the sink or outside the pool), and what is wrong with naming it."""
         number = slot // pool.size
         if not pool.contains(number):
             return None, outside(self.ledger, (role, index), pool, number, slot, request, under)
@@ -128,7 +129,7 @@ class Accesses:
     def _begin(
         self, index: int, event: Access, pool: PoolShadow, chain: Chain | None
     ) -> tuple[list[int], int, Part, Cause | None]:
-        """An access's slots or blocks, where its positions stop, its layers, and what is wrong with its form."""
+        """An access's slots or blocks, where its positions stop, its layers, and any fault in its form."""
         self.races.issue(index, event)
         start, fault = event.start, None
         if event.slots is not None:
@@ -142,10 +143,12 @@ class Accesses:
             if room < length and length:
                 stop = start + max(room, 0)
                 message = f"a {event.op} of {count(length, 'position')} has blocks for only {stop - start:,}"
-                under = chain.suspects.get((stop, "length-mismatch")) if chain else None
+                under = chain.lost.get(stop) if chain and isinstance(event, Read) else None
                 fault = uneven(self.ledger, (event.op, index), pool, event.request, "blocks", message, under)
                 if chain and isinstance(event, Write):
-                    _lose(chain, stop, min(start + length - stop, pool.size), fault)
+                    chain.lost.update(
+                        dict.fromkeys(range(stop, min(start + length, stop + pool.size)), fault)
+                    )
         if event.count is not None and event.count != length:
             message = f"a {event.op} has {count(event.count, 'row')} for {count(length, 'slot')}"
             fault = uneven(self.ledger, (event.op, index), pool, event.request, "rows", message)
@@ -172,8 +175,8 @@ class Accesses:
         if cause := stray or fault:
             for spoiled in range(position, position + length):
                 origin.suspect(spoiled, "foreign-read", cause)
-            if chain:
-                _lose(chain, position, length, cause)
+                if chain:
+                    chain.lost[spoiled] = cause
         return block
 
     def _read(
@@ -187,11 +190,7 @@ class Accesses:
             high, block, fault = low + length, pool.blocks.get(number), None
             if block is None or not block.holders:
                 if slot != -1:
-                    under = (
-                        chain.suspects.get((position, "out-of-bounds"))
-                        if chain and not pool.contains(number)
-                        else None
-                    )
+                    under = chain.lost.get(position) if chain and not pool.contains(number) else None
                     block, fault = self.admit("read", index, pool, slot, chain.name if chain else None, under)
                 if block is None:
                     if chain and fault is None:
@@ -208,13 +207,8 @@ class Accesses:
                 if chain and shadow.labels[low:high] != wanted:
                     for offset in self.contents.read(index, chain, block, shadow, low, position, wanted):
                         facts[offset - low], passed = None, False
-                if (
-                    shadow is not shadows[0]
-                ):  # one digest covers them all, so one write must have made them all
-                    pairs = zip(facts, shadow.facts[low:high], strict=True)
-                    facts = [
-                        one if one and other and one.origin is other.origin else None for one, other in pairs
-                    ]
+                if shadow is not shadows[0]:
+                    facts = _common(facts, shadow.facts[low:high])
             if fault:
                 suspect(facts, low, "corrupt-bytes", fault)
             if length == size and passed and run and position == run.high:
@@ -223,17 +217,7 @@ class Accesses:
         return seen
 
 
-_LOSSES = (*MISREADS, "out-of-bounds", "length-mismatch")
-
-
-def _lose(chain: Chain, start: int, length: int, cause: Cause) -> None:
-    """A request's write went astray, which explains what it later finds at those positions."""
-    for position in range(start, start + length):
-        for kind in _LOSSES:
-            chain.suspects[position, kind] = cause
-
-
-def _acquit(chain: Chain, start: int, length: int) -> None:
-    for position in range(start, start + length):
-        for kind in _LOSSES:
-            chain.suspects.pop((position, kind), None)
+def _common(ours: Facts, theirs: Facts) -> list[Fact | None]:
+    """One digest covers all of a read's layers and heads, so one write must have made them all."""
+    pairs = zip(ours, theirs, strict=True)
+    return [one if one and other and one.origin is other.origin else None for one, other in pairs]

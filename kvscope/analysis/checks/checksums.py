@@ -22,7 +22,7 @@ REMEMBERED_DIGESTS = 1 << 21
 """Wrong bytes are looked for among this many of the latest written slots."""
 
 
-class Sighting(Struct, gc=False):
+class Sighting(Struct):
     """What a read's slots descended from when it was issued: None where the content was not right.
 
     Positions `low` up to `high` are in `middle`, a run's list that begins at position `base`.
@@ -59,6 +59,7 @@ class Checksums:
         self._older: dict[Name, Origin | Sighting | None] = {}
         self._written: deque[Origin] = deque()
         self._written_slots = 0
+        self._wrong: dict[tuple[int, int, Name], Cause] = {}
 
     def expect(self, name: Name, access: Origin | Sighting | None) -> None:
         if len(self._named) >= REMEMBERED_ACCESSES:
@@ -107,19 +108,20 @@ class Checksums:
         written = origin.digests[position - origin.start] if origin.digests else None
         if written is None:
             self.unmatched += 1
-            if origin.waiting is None:
-                origin.waiting = []
-            origin.waiting.append(partial(self._compare, read, fact, position, digest))
+            if origin.named:
+                origin.waiting = origin.waiting or []
+                origin.waiting.append(partial(self._compare, read, fact, position, digest))
             return
         self.compared += 1
         if digest != written:
             *earlier, last = lineage(fact)
-            self.ledger.file(
+            same = (origin.index, position, digest)  # wrong bytes travel, and get read from other lines
+            self._wrong[same] = self.ledger.file(
                 "corrupt-bytes",
                 [last, ("read", read.index)],
                 partial(self._word, read, fact, position, digest, written),
                 context=earlier,
-                under=origin.blamed(position, "corrupt-bytes") or read.cause,
+                under=origin.blamed(position, "corrupt-bytes") or read.cause or self._wrong.get(same),
             )
 
     def _word(self, read: Sighting, fact: Fact, position: int, digest: Name, written: Name) -> Finding:

@@ -1,11 +1,11 @@
 """Whether a slot holds what it should: `foreign-read`, `unwritten-read`, and changes to shared blocks."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import groupby
 
-from kvscope.analysis.checks.causes import Cause, Ledger
+from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, canonical, differ, settle
 from kvscope.analysis.checks.phrases import content, held, holders
@@ -42,8 +42,8 @@ class Slots:
             details=details,
         )
 
-    def wanted(self) -> str:
-        return positions(self.position, len(self.offsets))
+    def reading(self) -> str:
+        return f"{who(self.chain.name)} reads {positions(self.position, len(self.offsets))} from {self.block}"
 
     def found(self, fact: Fact) -> str:
         return content(fact.origin.chain, (offset + fact.shift for offset in self.offsets))
@@ -53,13 +53,8 @@ class Slots:
         return (
             (fact and fact.origin.blamed(offset + fact.shift, kind))
             or self.block.blamed(kind, offset)
-            or self.chain.suspects.get((self.position, kind))
+            or self.chain.lost.get(self.position)
         )
-
-    def explain(self, kind: str, cause: Cause) -> None:
-        """The same request will read these positions again, perhaps from other lines."""
-        for position in range(self.position, self.position + len(self.offsets)):
-            self.chain.suspects.setdefault((position, kind), cause)
 
 
 class Contents:
@@ -67,6 +62,7 @@ class Contents:
         self.ledger = ledger
         self.undecided = 0
         """Verdicts that await a token."""
+        self._misreads: dict[Hashable, Cause] = {}
 
     def read(
         self,
@@ -122,7 +118,7 @@ class Contents:
                 details=details,
             )
 
-        under = chain.suspects.get((start, "unwritten-read"))
+        under = chain.lost.get(start)
         self.ledger.file("unwritten-read", [("read", index)], word, flavour="padding", under=under)
 
     def shared_write(
@@ -166,7 +162,7 @@ class Contents:
 
     def _unwritten(self, slots: Slots, shadow: Shadow) -> None:
         def word() -> Finding:
-            message = f"{who(slots.chain.name)} reads {slots.wanted()} from {slots.block}, where nothing was written"
+            message = f"{slots.reading()}, where nothing was written"
             details = _parts(slots.block, shadow)
             writes = [row[slots.offsets[0]] for row in shadow.writes.values()]
             if (last := max(writes, default=-1)) > slots.block.taken:
@@ -175,11 +171,7 @@ class Contents:
                 details.append(f"Its bytes are left from before the alloc: {stale}.")
             return slots.finding(message, details)
 
-        under = slots.blamed("unwritten-read")
-        cause = self.ledger.file(
-            "unwritten-read", [("read", slots.index)], word, context=slots.context, under=under
-        )
-        slots.explain("unwritten-read", cause)
+        self._misread("unwritten-read", slots, [], slots.context, word, None)
 
     def _foreign(self, slots: Slots) -> None:
         fact = slots.fact
@@ -188,13 +180,28 @@ class Contents:
 
         def word() -> Finding:
             head = f"head {slots.label.head} of " if isinstance(slots.label, Moved) else ""
-            message = f"{who(slots.chain.name)} reads {slots.wanted()} from {slots.block}"
-            return slots.finding(f"{message}, which holds {head}{slots.found(fact)}", [why])
+            return slots.finding(f"{slots.reading()}, which holds {head}{slots.found(fact)}", [why])
 
         *earlier, last = lineage(fact)
-        roles, under = [last, ("read", slots.index)], slots.blamed("foreign-read")
-        cause = self.ledger.file("foreign-read", roles, word, context=earlier, flavour=flavour, under=under)
-        slots.explain("foreign-read", cause)
+        self._misread("foreign-read", slots, [last], earlier, word, flavour)
+
+    def _misread(
+        self,
+        kind: str,
+        slots: Slots,
+        roles: Roles,
+        context: Roles,
+        word: Callable[[], Finding],
+        flavour: str | None,
+    ) -> None:
+        # A request meets the same wrong content again at each step, and perhaps from several lines.
+        source = slots.fact.origin.index if slots.fact else tuple(slots.context)
+        same = (slots.chain, slots.block, slots.offsets[0], source)
+        under = slots.blamed(kind) or self._misreads.get(same)
+        roles = [*roles, ("read", slots.index)]
+        self._misreads[same] = self.ledger.file(
+            kind, roles, word, context=context, flavour=flavour, under=under
+        )
 
 
 def _differs(found: Label, fact: Fact, offset: int, label: Label, chain: Chain, shift: int) -> bool | Future:

@@ -8,7 +8,16 @@ from kvscope.analysis.checks.causes import Cause
 from kvscope.analysis.checks.labels import UNKNOWN, UNWRITTEN, Label, move
 from kvscope.analysis.checks.pieces import of_slots
 from kvscope.analysis.checks.rereads import disturb
-from kvscope.analysis.checks.shadows import MISREADS, Block, Fact, Facts, Part, PoolShadow, suspect
+from kvscope.analysis.checks.shadows import (
+    MISREADS,
+    Block,
+    Fact,
+    Facts,
+    Part,
+    PoolShadow,
+    UndeclaredError,
+    suspect,
+)
 from kvscope.analysis.checks.shapes import uneven
 from kvscope.analysis.words import count
 from kvscope.log.events import Copy
@@ -40,7 +49,6 @@ class Copies:
         self.accesses = accesses
         self.races = accesses.races
         self.copies = 0
-        self.absent_heads: set[str] = set()  # pools that were asked for heads they do not store
 
     def copy(self, index: int, event: Copy) -> None:
         source, target = self.accesses.pools[event.src], self.accesses.pools[event.dst]
@@ -82,16 +90,11 @@ class Copies:
         alike = source.event.heads == target.event.heads and source.whole == target.whole
         if alike and event.src_heads is None and event.dst_heads is None:
             return [Route(source.whole if event.layers is None else source.part(event.layers))]
-        wanted = target.whole if event.layers is None else target.part(event.layers)
-        layers = source.part(sorted(wanted.layers)).layers
-        senders = {}  # by the head that receives
-        for one, other in zip(*_heads(event, source, target), strict=False):
-            absent = {
-                pool.name for head, pool in ((one, source), (other, target)) if head not in pool.whole.heads
-            }
-            self.absent_heads |= absent
-            if not absent:
-                senders[other] = one
+        layers = source.part(sorted(target.whole.layers) if event.layers is None else event.layers).layers
+        ours, theirs = _heads(event, source, target)
+        if not (source.whole.heads.issuperset(ours) and target.whole.heads.issuperset(theirs)):
+            raise UndeclaredError
+        senders = dict(zip(theirs, ours, strict=False))
         same = frozenset(head for head, sender in senders.items() if head == sender)
         moved = [(sender, head) for head, sender in senders.items() if head != sender]
         return [

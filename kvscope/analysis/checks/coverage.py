@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.checks.state import State
-from kvscope.analysis.words import count, listing, numbered
+from kvscope.analysis.words import count, listing
 
 
 def summary(state: State, findings: int) -> dict[str, int]:
@@ -35,7 +35,7 @@ def _log(state: State) -> Iterator[str]:
     if state.errors:
         yield f"The engine raised {quoted(state.errors[0], 200)}; an error is not a finding by itself."
     if state.skipped:
-        yield f"Skipped: {count(state.skipped, 'event')} naming a pool or request that was never declared."
+        yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
     if not state.ended:
         yield "The log has no `end`, so leaks were not checked."
 
@@ -48,21 +48,16 @@ def _accesses(state: State) -> Iterator[str]:
         yield "The log has no writes, so where KV lands was not checked."
     if not accesses.races.streams:
         yield "No access names a stream, so races between streams could not show."
-    if state.owners.adopted:
-        yield f"The content of {count(state.owners.adopted, 'adopted block')} predates the log, and was not checked."
+    if adopted := state.owners.adopted:
+        yield f"The content of {count(adopted, 'adopted block')} predates the log, and was not checked."
     if state.unsupplied:
-        open_verdicts = accesses.contents.undecided
-        verdicts = f", which leaves {count(open_verdicts, 'slot')} unjudged" if open_verdicts else ""
-        yield f"Tokens were never supplied for some positions of {count(len(state.unsupplied), 'request')}{verdicts}."
+        undecided, requests = accesses.contents.undecided, count(len(state.unsupplied), "request")
+        verdicts = f", which leaves {count(undecided, 'slot')} unjudged" if undecided else ""
+        yield f"Tokens were never supplied for some positions of {requests}{verdicts}."
     if not accesses.layouts.declared:
         yield "No access declares a layout or a tensor rank, so those were not checked."
     if pools := accesses.layouts.unanswered:
         yield f"No layout or tensor rank is declared for {listing(sorted(pools))}, to compare accesses with."
-    for pool in state.pools.values():
-        if pool.absent:
-            yield f"Accesses name {numbered('layer', sorted(pool.absent))} of {pool.name}, which it does not store."
-    if pools := state.copies.absent_heads:
-        yield f"Copies name heads that are not stored in {listing(sorted(pools))}; those were skipped."
 
 
 def _digests(state: State) -> Iterator[str]:
@@ -71,8 +66,8 @@ def _digests(state: State) -> Iterator[str]:
         yield "No digests were compared, so a mover that scrambles bytes could not show."
     if checksums.incomparable:
         yield (
-            f"Not compared: {count(checksums.incomparable, 'digest')} of slots whose content is wrong or unknown, "
-            "or was written with other layers, heads or dtype."
+            f"Not compared: {count(checksums.incomparable, 'digest')} of slots whose content is wrong "
+            "or unknown, or was written with other layers, heads or dtype."
         )
     if checksums.unmatched:
         yield f"Not compared: {count(checksums.unmatched, 'digest')} of slots whose write has none."

@@ -88,9 +88,9 @@ class Chain:
         "futures",
         "identity",
         "labels",
+        "lost",
         "name",
         "spans",
-        "suspects",
         "unsupplied",
     )
 
@@ -105,7 +105,7 @@ class Chain:
         self.future: Future | None = None  # the one that continues `labels`
         self.futures: list[Future] = []  # all that still lack tokens
         self.finished: str | None = None  # when, in words
-        self.suspects: dict[tuple[int, str], Cause] = {}  # what would explain a finding, by position and kind
+        self.lost: dict[int, Cause] = {}  # by position: why its latest write went astray
         self._grow(self.labels, 0, event.tokens)
 
     def between(self, start: int, stop: int) -> Sequence[Label]:
@@ -130,7 +130,7 @@ class Chain:
         if length < len(self.labels) - 1:
             del self.labels[length + 1 :]
             self.future = None
-            self.suspects = {key: cause for key, cause in self.suspects.items() if key[0] < length}
+            self.lost = {position: cause for position, cause in self.lost.items() if position < length}
 
     def finish(self, when: str) -> None:
         self.finished = when

@@ -40,7 +40,7 @@ class Report(Struct, frozen=True):
     ignored: list[Finding] = []
 
     def ignoring(self, rules: str | Iterable[str]) -> "Report":
-        """A report with the findings that match "kind", "kind@file" or "kind@file:line" moved to `ignored`."""
+        """Move findings that match "kind", "kind@file" or "kind@file:line" to `ignored`, in a new report."""
         parsed = [Rule.parse(rule) for rule in ([rules] if isinstance(rules, str) else rules)]
         ignored = list(self.ignored)
         findings = _sift(self.findings, parsed, ignored)

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 MISREADS = ("foreign-read", "unwritten-read")
 
 
+class UndeclaredError(Exception):
+    """An event names a pool, request, layer or head that no line declared. Readers refuse such logs."""
+
+
 class Part(NamedTuple):
     """Some layers of some heads."""
 
@@ -25,7 +29,7 @@ class Part(NamedTuple):
     heads: frozenset[int]
 
 
-class Origin(Struct, gc=False):
+class Origin(Struct):
     """A write. Copies of its slots still point to it."""
 
     index: int
@@ -34,6 +38,7 @@ class Origin(Struct, gc=False):
     length: int
     pool: PoolShadow
     part: Part
+    named: bool  # whether a `digest` line can name it
     digests: list[Name | None] | None = None
     waiting: list[Callable[[], object]] | None = None  # comparisons that need a digest still to come
     suspects: dict[tuple[int, str], Cause] | None = None  # what would explain a finding, by position and kind
@@ -47,7 +52,7 @@ class Origin(Struct, gc=False):
         return self.suspects.get((position, kind)) if self.suspects else None
 
 
-class Fact(Struct, gc=False):
+class Fact(Struct):
     """How neighbouring slots of a block got their content. Offset n holds position n + `shift`."""
 
     origin: Origin
@@ -61,7 +66,7 @@ Stamps = dict[str, list[int]]
 """For each lane, its latest access to each offset, and then the latest of those."""
 
 
-class Shadow(Struct, gc=False):
+class Shadow(Struct):
     """One block, in layers and heads that have so far been treated alike."""
 
     labels: list[Label]
@@ -185,7 +190,6 @@ class PoolShadow:
         self.whole = Part(frozenset(event.layers), frozenset(event.heads))
         self.partition = Partition([self.whole])
         self.blocks: dict[int, Block] = {}  # never the sink's
-        self.absent: set[int] = set()  # layers that accesses named, though the pool does not store them
         self._parts: dict[tuple[int, ...], Part] = {}
 
     def contains(self, number: int) -> bool:
@@ -200,7 +204,8 @@ class PoolShadow:
     def part(self, layers: list[int]) -> Part:
         key = tuple(layers)
         if key not in self._parts:
-            self.absent |= set(layers) - self.whole.layers
-            part = Part(self.whole.layers & set(layers), self.whole.heads)
+            part = Part(frozenset(layers), self.whole.heads)
+            if not part.layers <= self.whole.layers:
+                raise UndeclaredError
             self._parts[key] = self.whole if part == self.whole else part
         return self._parts[key]

@@ -9,14 +9,10 @@ from kvscope.analysis.checks.copies import Copies
 from kvscope.analysis.checks.decisions import Decisions
 from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.ownership import Owners
-from kvscope.analysis.checks.shadows import PoolShadow
+from kvscope.analysis.checks.shadows import PoolShadow, UndeclaredError
 from kvscope.analysis.checks.sites import Sites
 from kvscope.log import events as ev
 from kvscope.log.store import EventLog
-
-
-class UndeclaredError(Exception):
-    """An event names a pool or request that no line declared."""
 
 
 class Declared(dict[str, Any]):
@@ -75,10 +71,8 @@ class State:
         self.accesses.tables.apply(event)
 
     def _pool(self, index: int, event: ev.Pool) -> None:
-        # Each rank that uses a shared pool may declare it.
-        if event.pool not in self.pools:
-            self.pools[event.pool] = PoolShadow(event)
-            self.ledger.sites.block_sizes[event.pool] = event.block_size
+        self.pools[event.pool] = PoolShadow(event)
+        self.ledger.sites.block_sizes[event.pool] = event.block_size
 
     def _request(self, index: int, event: ev.Request) -> None:
         self.accesses.forget(event.request)
