@@ -1,6 +1,5 @@
 """What the debugger's questions share: answers made of lines that each point at an event."""
 
-import json
 from dataclasses import dataclass
 from operator import index as as_index
 from typing import NamedTuple, Protocol
@@ -45,11 +44,6 @@ def moment(log: EventLog, at: int | None) -> int:
     return as_index(at) % size
 
 
-def quoted(text: str) -> str:
-    """Text in double quotes, on one line whatever it holds."""
-    return json.dumps(text, ensure_ascii=False)
-
-
 def until(at: int | None) -> str:
     return "" if at is None else f" by event {at}"
 
@@ -60,5 +54,5 @@ def when(index: int, event: Event) -> str:
 
 def cite(log: EventLog, index: int, event: Event, text: str) -> Line:
     """A line about one event, with its step and its place in the source or else in the log."""
-    place = event.at or (log.lines and f"line {log.lines[index]}")
+    place = event.at or log.line(index)
     return Line(f"{when(index, event)}: {text}" + (f"  ({place})" if place else ""), index)

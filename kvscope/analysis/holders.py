@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvscope.analysis.answers import Answer, Line, cite, moment, quoted, until
+from kvscope.analysis.answers import Answer, Line, cite, moment, until
+from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.words import listing
 from kvscope.log.events import Alloc, Event, Finish, Ownership, Pool, Release
 from kvscope.log.store import EventLog

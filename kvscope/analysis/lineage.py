@@ -7,7 +7,8 @@ tokens. None keeps state for other slots.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvscope.analysis.answers import Answer, Line, cite, moment, quoted, until
+from kvscope.analysis.answers import Answer, Line, cite, moment, until
+from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.prefixes import Prefix, Texts, common_length, gather, identity_split
 from kvscope.analysis.trails import Trail, follow
 from kvscope.analysis.whereabouts import Place, Whereabouts

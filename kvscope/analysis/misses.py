@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvscope.analysis.answers import Answer, Line, cite, moment, quoted, until, when
+from kvscope.analysis.answers import Answer, Line, cite, moment, until, when
+from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.prefixes import Prefix, Texts, gather
 from kvscope.analysis.rivals import Node, Rival, Rivals
 from kvscope.analysis.words import count, listing, positions
@@ -163,14 +164,14 @@ class _Inquiry:
             return self._missing(node.matched)
         if node.matched < node.end or node.end == len(self.rivals.tokens):
             return self._whole_blocks(node.matched, f"the cached block of {self._span(node)}")
-        lines = tuple(self._cite(index, f"it is stored in {pool}") for pool, index in node.pools.items())
+        lines = tuple(self._cite(index, f"that KV is stored in {pool}") for pool, index in node.pools.items())
         text = f"position {hit} was cached in {listing(node.pools)}, but the lookup did not take it"
         return Cause("unused", text, lines, node.request)
 
     def _evicted(self, hit: int, node: Node) -> Cause:
         evictions = [(index, self.log[index]) for index in sorted(node.evictions.values())]
         lines = tuple(
-            cite(self.log, index, event, f"it is evicted from {event.pool}{_purpose(event)}")
+            cite(self.log, index, event, f"that KV is evicted from {event.pool}{_purpose(event)}")
             for index, event in evictions
             if isinstance(event, Evict)
         )
@@ -209,7 +210,9 @@ class _Inquiry:
             if isinstance(event, Store) and event.request != self.rivals.request.request:
                 node = self.rivals.nodes.get(event.node)
                 if node and node.start <= hit < node.matched:
-                    return (cite(self.log, index, event, f"it is stored in {event.pool}, after the lookup"),)
+                    return (
+                        cite(self.log, index, event, f"that KV is stored in {event.pool}, after the lookup"),
+                    )
         return ()
 
     def _ceiling(self, hit: int) -> tuple[Line, ...]:

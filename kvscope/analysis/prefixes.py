@@ -6,7 +6,7 @@ from reprlib import Repr
 
 import msgspec
 
-from kvscope.analysis.answers import quoted
+from kvscope.analysis.checks.sites import quoted
 from kvscope.log.events import Append, Event, Request, Rollback, Vocab
 
 _canonical = msgspec.json.Encoder(order="sorted").encode

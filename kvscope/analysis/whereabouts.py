@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.tables import Tables
-from kvscope.analysis.answers import quoted
 from kvscope.analysis.words import numbered
 from kvscope.log.events import Access, Event, Pool, Release, Request, Table, Write
 from kvscope.log.store import EventLog
@@ -72,9 +72,8 @@ class Whereabouts:
         if seen is None:
             scope = "" if self.layer is None else f" in layer {self.layer}"
             reach = f"its accesses reach position {self._reach - 1}" if self._reach else "it has no accesses"
-            raise ValueError(
-                f"request {quoted(self.request)} has no KV for position {self.position}{scope}{until}: {reach}"
-            )
+            lacks = f"has no KV for position {self.position}{scope}{until}"
+            raise ValueError(f"request {quoted(self.request)} {lacks}: {reach}")
         index, event, slot = seen
         pool = self.pools[event.pool]
         if head is not None and head not in pool.heads:

@@ -56,11 +56,10 @@ class EventLog:
         self._sealed = 0
         self._end = len(chunks.HEADER)
         self._decoded: tuple[Chunk | None, list[Event]] = (None, [])
+        self._lines: jsonl.LineNumbers | None = None
         self._lock = threading.RLock()  # Jupyter may serve a view from another thread
         self.notes: list[str] = []
         """What a reader should know about this log, such as that its end was cut off."""
-        self.lines: jsonl.LineNumbers | None = None
-        """For a log that was read from text, `lines[index]` is the line that held an event."""
 
     @classmethod
     def open(cls, path: StrPath) -> Self:
@@ -71,7 +70,7 @@ class EventLog:
                 if file.peek(1)[:1] == chunks.MAGIC[:1]:
                     log._read_chunks(file)
                 else:
-                    log.lines = jsonl.read(file, log._seal, log.notes)
+                    log._lines = jsonl.read(file, log._seal, log.notes)
             if not len(log):
                 raise TraceError(
                     "the file is cut off in its first event" if log.notes else "the file is empty"
@@ -135,6 +134,10 @@ class EventLog:
             first, events = self._around(last)
             yield from zip(range(last, first - 1, -1), events[last - first :: -1], strict=True)
             last = first - 1
+
+    def line(self, index: int) -> str | None:
+        """Where an event stood, as "line 12", if the log was read from text."""
+        return None if self._lines is None else f"line {self._lines[index]}"
 
     def _create(self, path: StrPath | None) -> IO[bytes]:
         # "x": a recording must never replace an earlier one.

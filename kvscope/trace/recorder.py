@@ -61,7 +61,7 @@ class Recorder:
         return perf_counter() - self._origin
 
     def emit(self, *events: Event) -> None:
-        """Append events, unchecked, with the time, the step and the calling line. They must not change later."""
+        """Append events, unchecked, with the time, step and calling line. They must not change later."""
         t, step, at, append = self.now(), self.current_step, caller(), self._log.append
         for event in events:
             event.t = t

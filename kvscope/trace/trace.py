@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import index as as_index
+from typing import TYPE_CHECKING
 
 from kvscope.analysis.answers import Named, name_of
+from kvscope.analysis.checks import Checker, Finding, Report
 from kvscope.analysis.holders import Holders, holders
 from kvscope.analysis.lineage import Lineage, why
 from kvscope.analysis.misses import Miss, why_miss
@@ -13,6 +15,11 @@ from kvscope.analysis.words import count
 from kvscope.log.events import OPS, Event
 from kvscope.log.store import EventLog, StrPath
 from kvscope.log.validation import unknown
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+    from kvscope.widgets.charts import Charts
 
 
 class Trace:
@@ -23,6 +30,8 @@ class Trace:
 
     def __init__(self, log: EventLog) -> None:
         self.log = log
+        self._checker = Checker(log)
+        self._ignored: list[str] = []
 
     def __len__(self) -> int:
         return len(self.log)
@@ -49,6 +58,21 @@ class Trace:
         kinds = {OPS[op] for op in ops or OPS}
         return ((index, event) for index, event in enumerate(self.log) if type(event) in kinds)
 
+    @property
+    def findings(self) -> list[Finding]:
+        """One for each cause, earliest first, without those that are ignored."""
+        return self.check().findings
+
+    def check(self, ignore: str | Iterable[str] = ()) -> Report:
+        """The findings so far, and what could not be checked. Only new events cost time."""
+        rules = [*self._ignored, *([ignore] if isinstance(ignore, str) else ignore)]
+        return self._checker.report().ignoring(rules)
+
+    def ignore(self, *rules: str) -> None:
+        """From now on, set aside findings that match "kind" or "kind@file:line". They are still counted."""
+        Report([], [], {}).ignoring(rules)  # a bad rule fails here, and not in every later check
+        self._ignored += rules
+
     def why(
         self,
         request: str | Named,
@@ -68,6 +92,19 @@ class Trace:
     def holders(self, pool: str, block: int, *, at: int | None = None) -> Holders:
         """Who holds a block, since when and from which line."""
         return holders(self.log, pool, as_index(block), at)
+
+    def to_xarray(self, steps: slice | None = None) -> Dataset:
+        """Blocks, tables, hits and transfers as labelled arrays. `steps` includes both its ends."""
+        from kvscope.analysis.dataset import to_xarray
+
+        return to_xarray(self.log, steps)
+
+    @property
+    def plot(self) -> Charts:
+        """Plotly charts: `.occupancy()`, `.hits()` and `.transfers()`."""
+        from kvscope.widgets.charts import Charts
+
+        return Charts(self.log)
 
     def save(self, path: StrPath) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file.

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +41,9 @@ def rec():
     rec.pool("gpu", blocks=8, block_size=2)
     rec.pool("cpu", blocks=8, block_size=2, tier="host")
     return rec
+
+
+@pytest.fixture(scope="session")
+def saved():
+    """A run of the real engine, as format version 1 saved it. Never remake it: it stands for users' files."""
+    return Path(__file__).parents[1] / "data" / "version-1.kvtrace"

@@ -85,8 +85,8 @@ def test_events_know_their_lines_across_batches(lines, write, monkeypatch):
     rng = random.Random(0)
     text = "".join("\n" * rng.randrange(3) + json.dumps(line) + "\n" for line in lines)
     log = load(write(text.encode())).log
-    expected = [number for number, line in enumerate(text.splitlines(), 1) if line]
-    assert [log.lines[index] for index in range(len(log))] == expected
+    expected = [f"line {number}" for number, line in enumerate(text.splitlines(), 1) if line]
+    assert [log.line(index) for index in range(len(log))] == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

@@ -1,0 +1,176 @@
+"""A trace as labelled arrays. docs/traces.md lists the variables."""
+
+from bisect import bisect_left, bisect_right
+
+import numpy as np
+import xarray as xr
+
+from kvscope.analysis.tables import splice
+from kvscope.analysis.totals import SINK, STATES, Steps, Totals, find_steps
+from kvscope.log.events import Access, Event, Finish, Ownership, Preempt, Release, Table
+from kvscope.log.store import EventLog
+
+MAX_BYTES = 1 << 30
+NONE = -1
+
+
+class _Mappings:
+    """Each running request's blocks in logical order: from `table` lines or, without those, its accesses."""
+
+    def __init__(self, totals: Totals) -> None:
+        self.tables: dict[str, dict[str, list[int]]] = {}  # by request, then pool
+        self._stated: set[tuple[str, str]] = set()
+        self._totals = totals
+
+    def apply(self, event: Event | None) -> None:
+        if isinstance(event, Table):
+            self._stated.add((event.request, event.pool))
+            splice(self._table(event.request, event.pool), event.start, event.blocks)
+        elif isinstance(event, Access):
+            if event.request is not None and (event.request, event.pool) not in self._stated:
+                self._infer(self._table(event.request, event.pool), event)
+        elif isinstance(event, Release):
+            if table := self.tables.get(event.holder, {}).get(event.pool):
+                holders = self._totals.pools[event.pool].holders
+                gone = {block for block in event.blocks if event.holder not in holders.get(block, ())}
+                table[:] = [NONE if block in gone else block for block in table]
+        elif isinstance(event, Finish | Preempt):
+            self.tables.pop(event.request, None)
+
+    def _table(self, request: str, pool: str) -> list[int]:
+        return self.tables.setdefault(request, {}).setdefault(pool, [])
+
+    def _infer(self, table: list[int], access: Access) -> None:
+        size = self._totals.pools[access.pool].pool.block_size
+        if access.slots is None:
+            blocks = access.blocks or []
+        else:
+            firsts = access.slots[:1] + access.slots[size - access.start % size :: size]
+            blocks = [slot // size for slot in firsts]
+        splice(table, access.start // size, blocks)
+
+
+def to_xarray(log: EventLog, steps: slice | None = None) -> xr.Dataset:
+    found = find_steps(log)
+    rows = _choose(found, steps)
+    stop = rows[-1] + 1
+    found = Steps(found.labels[:stop], found.ends[:stop], found.real)
+    requests, width, totals = _measure(log, found, rows)
+    pools = [blocks.pool for blocks in totals.pools.values()]
+    depth = max((pool.blocks for pool in pools), default=0)
+    each = len(pools) * (5 * depth + 8 * len(requests) * width)
+    if each * len(rows) > MAX_BYTES:
+        first = found.labels[rows[0]]
+        raise ValueError(
+            f"this dataset would take {each * len(rows) / 2**30:,.1f} GiB, over the limit of "
+            f"{MAX_BYTES >> 30} GiB: ask for fewer steps, as in steps=slice({first}, {first + 9}) or "
+            "steps=slice(None, None, 100). trace.plot has no such limit"
+        )
+    state, references, tables = _sample(totals, rows, depth, requests, width)
+
+    hits = np.zeros((len(requests), len(pools)), np.int64)
+    looked_up = np.zeros(len(requests), np.int64)
+    for hit in totals.hits:
+        if hit.row in rows:
+            hits[requests[hit.request]] += [hit.tokens.get(pool.pool, 0) for pool in pools]
+            looked_up[requests[hit.request]] += hit.length
+    routes = list(totals.slots)
+    shape = (len(rows), len(routes))
+    slots = np.array([[totals.slots[route][row] for route in routes] for row in rows], np.int64)
+    moved = np.array([[totals.bytes[route].get(row, 0) for route in routes] for row in rows], float)
+    occupancy = np.array([[counts[row] for counts in totals.occupancy.values()] for row in rows], np.int64)
+    flags = {"flag_values": list(range(len(STATES))), "flag_meanings": " ".join(STATES)}
+    return xr.Dataset(
+        {
+            "block_state": (("step", "pool", "block"), state, flags),
+            "references": (("step", "pool", "block"), references),
+            "occupancy": (("step", "pool", "state"), occupancy.reshape(len(rows), len(pools), len(STATES))),
+            "block_table": (("step", "pool", "request", "logical_block"), tables),
+            "hit_tokens": (("request", "pool"), hits),
+            "lookup_tokens": ("request", looked_up),
+            "transfer_slots": (("step", "route"), slots.reshape(shape)),
+            "transfer_bytes": (("step", "route"), moved.reshape(shape)),
+        },
+        coords={
+            "step": [found.labels[row] for row in rows],
+            "event": ("step", [found.ends[row] for row in rows]),
+            "pool": _names([pool.pool for pool in pools]),
+            "tier": ("pool", _names([pool.tier for pool in pools])),
+            "capacity": ("pool", [pool.blocks for pool in pools]),
+            "block_size": ("pool", [pool.block_size for pool in pools]),
+            "block": np.arange(depth),
+            "state": list(STATES),
+            "request": _names(list(requests)),
+            "logical_block": np.arange(width),
+            "route": _names(routes),
+        },
+        attrs={"step_unit": "engine step" if found.real else "event"},
+    )
+
+
+def _names(names: list[str]) -> np.ndarray:
+    return np.array(names, object)  # a fixed-width array would pad every name to the longest
+
+
+def _choose(found: Steps, steps: slice | None) -> range:
+    """The rows of a slice of step labels. As in xarray's `sel`, both ends count."""
+    steps = slice(None) if steps is None else steps
+    if not isinstance(steps, slice) or (steps.step is not None and steps.step < 1):
+        raise ValueError(f"steps must be a rising slice, such as slice(10, 20), not {steps!r}")
+    start = 0 if steps.start is None else bisect_left(found.labels, steps.start)
+    stop = len(found.labels) if steps.stop is None else bisect_right(found.labels, steps.stop)
+    if start >= stop:
+        has = f"steps {found.labels[0]} to {found.labels[-1]}" if found.labels else "no events"
+        raise ValueError(f"no step lies in {steps}: this trace has {has}")
+    return range(start, stop, steps.step or 1)
+
+
+def _measure(log: EventLog, steps: Steps, rows: range) -> tuple[dict[str, int], int, Totals]:
+    """The requests that appear in the chosen steps, and their longest table, before any array is made."""
+    totals = Totals(log, steps)
+    mappings, seen, width = _Mappings(totals), set[str](), 0
+    for row, event in totals.walk():
+        mappings.apply(event)
+        if row not in rows:
+            continue
+        if event is None:
+            seen.update(mappings.tables)
+            width = max([width, *(len(table) for own in mappings.tables.values() for table in own.values())])
+        elif request := getattr(event, "request", None):
+            seen.add(request)
+    seen.update(hit.request for hit in totals.hits if hit.row in rows)
+    return (
+        {name: number for number, name in enumerate(filter(seen.__contains__, totals.lengths))},
+        width,
+        totals,
+    )
+
+
+def _sample(
+    measured: Totals, rows: range, depth: int, requests: dict[str, int], width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    pools = {name: number for number, name in enumerate(measured.pools)}
+    state = np.empty((len(rows), len(pools), depth), np.int8)
+    references = np.empty(state.shape, np.int32)
+    tables = np.full((len(rows), len(pools), len(requests), width), NONE, np.int64)
+    state_now, references_now = np.zeros(state.shape[1:], np.int8), np.zeros(state.shape[1:], np.int32)
+    for number, blocks in enumerate(measured.pools.values()):
+        state_now[number, blocks.pool.blocks :] = NONE
+        state_now[number, list(blocks.sink)] = SINK
+
+    totals = Totals(measured.log, measured.steps)
+    mappings = _Mappings(totals)
+    for row, event in totals.walk():
+        mappings.apply(event)
+        if isinstance(event, Ownership):
+            number, blocks = pools[event.pool], totals.pools[event.pool]
+            touched = [block for block in event.blocks if 0 <= block < blocks.pool.blocks]
+            state_now[number, touched] = [blocks.state(block) for block in touched]
+            references_now[number, touched] = [len(blocks.holders.get(block, ())) for block in touched]
+        elif event is None and row in rows:
+            place = rows.index(row)
+            state[place], references[place] = state_now, references_now
+            for request, own in mappings.tables.items():
+                for pool, table in own.items():
+                    tables[place, pools[pool], requests[request], : len(table)] = table
+    return state, references, tables

@@ -1,0 +1,50 @@
+"""`kvscope lab`: editable copies of the notebooks, in a JupyterLab that stays on this machine."""
+
+import os
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+TOUR = "tour.ipynb"
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Copy those that `folder` lacks, and return them. A file that is there may hold someone's edits."""
+    folder.mkdir(parents=True, exist_ok=True)
+    copied = []
+    for notebook in sorted(files("kvscope.notebooks").iterdir(), key=lambda entry: entry.name):
+        target = folder / notebook.name
+        if notebook.name.endswith(".ipynb") and not os.path.lexists(target):
+            target.write_bytes(notebook.read_bytes())
+            copied.append(target)
+    return copied
+
+
+def command(folder: Path, *, browser: bool, port: int | None) -> list[str]:
+    """Authentication is left alone, so Jupyter makes its usual token."""
+    return [
+        *(sys.executable, "-m", "jupyterlab"),
+        f"--ServerApp.root_dir={folder.resolve()}",
+        f"--LabApp.default_url=/lab/tree/{TOUR}",
+        "--ServerApp.ip=127.0.0.1",
+        "--ServerApp.allow_root=True",
+        "--LabApp.news_url=",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+        *([] if browser else ["--no-browser"]),
+        *([] if port is None else [f"--port={port}", "--ServerApp.port_retries=0"]),
+    ]
+
+
+def serve(folder: Path, *, browser: bool = True, port: int | None = None) -> int:
+    copied = copy_notebooks(folder)
+    print(f"kvscope: notebooks are in {folder} ({len(copied)} new)", flush=True)
+    arguments = command(folder, browser=browser, port=port)
+    # The default kernel may be spelled "python", which must mean this environment's even if it is not active.
+    path = os.pathsep.join(filter(None, (str(Path(sys.executable).parent), os.environ.get("PATH"))))
+    environment = {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, "PATH": path}
+    if os.name == "posix":
+        # Jupyter takes this process's place, so it gets Ctrl-C and `kill` itself and is never orphaned.
+        os.execve(sys.executable, arguments, environment)
+    return subprocess.call(arguments, env=environment)
