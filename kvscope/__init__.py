@@ -1,0 +1,47 @@
+"""A time-travel debugger and sanitizer for LLM KV caches.
+
+Names load on first use, so that reading a trace imports neither torch nor the notebook stack.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvscope import cases as cases
+    from kvscope.engine.engine import Engine as Engine
+    from kvscope.engine.prove import prove as prove
+    from kvscope.engine.reproduce import reproduce as reproduce
+    from kvscope.extension import load_ipython_extension as load_ipython_extension
+    from kvscope.extension import unload_ipython_extension as unload_ipython_extension
+    from kvscope.trace import Recorder as Recorder
+    from kvscope.trace import Trace as Trace
+    from kvscope.trace import TraceError as TraceError
+    from kvscope.trace import load as load
+    from kvscope.trace.breakpoints import Paused as Paused
+    from kvscope.widgets.debugger import debug as debug
+
+_HOMES = {
+    "Engine": "engine.engine",
+    "Paused": "trace.breakpoints",
+    "Recorder": "trace",
+    "Trace": "trace",
+    "TraceError": "trace",
+    "debug": "widgets.debugger",
+    "load": "trace",
+    "load_ipython_extension": "extension",
+    "prove": "engine.prove",
+    "reproduce": "engine.reproduce",
+    "unload_ipython_extension": "extension",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "cases":
+        return import_module("kvscope.cases")
+    if name in _HOMES:
+        return getattr(import_module(f"kvscope.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'kvscope' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "cases"])

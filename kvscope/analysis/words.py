@@ -26,7 +26,10 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     if not runs:
         return f"no {noun}s"
     one = len(runs) == 1 and runs[0][0] == runs[0][1]
-    return f"{noun}{'' if one else 's'} {listing(str(a) if a == b else f'{a}-{b}' for a, b in runs)}"
+    words = [str(a) if a == b else f"{a}-{b}" for a, b in runs]
+    if len(runs) > 7:
+        words[6:] = [f"{sum(b - a + 1 for a, b in runs[6:]):,} more"]
+    return f"{noun}{'' if one else 's'} {listing(words, len(words))}"
 
 
 def positions(start: int, length: int) -> str:

@@ -1,0 +1,1 @@
+"""A small, real inference engine. Start reading at `engine.Engine.step`; docs/engine.md is the map."""

@@ -1,0 +1,204 @@
+"""One plain sentence for each event: what happened, and why."""
+
+import json
+
+from kvscope.analysis.state import Change, State
+from kvscope.analysis.words import count, listing, numbered, positions
+from kvscope.log import events as ev
+from kvscope.log.events import CACHE
+
+SILENT = (ev.Vocab, ev.Digest, ev.Timing)
+"""Lines that annotate other lines. Stepping passes over them."""
+
+_COPIES = {
+    "write-back": ("Offload", "so that it survives eviction; {request} needs the room"),
+    "write-through": ("Offload", "straight away, so that a later eviction need not wait for a copy"),
+    "onboard": ("Onboard", "so that {request} need not compute it again"),
+    "copy-on-write": (
+        "Copy on write",
+        "because {request} matches only that much, and must write what follows",
+    ),
+}
+_FINISHES = {"stop": "finishes with a stop token", "length": "reaches its token limit", "abort": "is aborted"}
+
+
+def quote(text: str, most: int = 44) -> str:
+    text = " ".join(text.split()) or repr(text)[1:-1]
+    return f"“{text if len(text) <= most else text[: most - 1] + '…'}”"
+
+
+def copy_kind(event: ev.Copy, state: State) -> str:
+    """ "offload", "onboard" or "copy"."""
+    on_device = [state.pools[pool].tier == "device" for pool in (event.src, event.dst)]
+    if event.reason == "copy-on-write" or on_device[0] == on_device[1]:
+        return "copy"
+    return "offload" if on_device[0] else "onboard"
+
+
+def narrate(event: ev.Event, change: Change, state: State) -> str:
+    """`state` is the one after the event."""
+    match event:
+        case ev.Access():
+            return _access(event, change, state)
+        case ev.Ownership():
+            return _ownership(event, state)
+        case ev.Copy():
+            return _copy(event, change, state)
+        case ev.Record() | ev.Wait() | ev.Sync():
+            return _order(event, change, state)
+        case ev.Lookup():
+            return _lookup(event, state)
+        case ev.Store() | ev.Evict():
+            return _node(event, change, state)
+        case ev.Table():
+            logical = numbered("logical block", range(event.start, event.start + len(event.blocks)))
+            where = numbered(f"{event.pool} block", event.blocks)
+            return f"The block table of {event.request} maps {logical} to {where}, so that attention can find its KV."
+        case ev.Append():
+            return f"{event.request} says {quote(state.text(event.tokens))}."
+        case ev.Request():
+            identity = f", under the identity {json.dumps(event.identity)}" if event.identity else ""
+            prompt = quote(state.text(event.tokens[:80]), 120)
+            return f"{event.request} arrives with {count(len(event.tokens), 'token')}{identity}: {prompt}"
+        case ev.Preempt():
+            whom = "itself" if event.by == event.request else event.by or "others"
+            return f"{event.request} is preempted, because no block is left for {whom}; it will resume from what stays cached."
+        case ev.Finish():
+            request = state.requests.get(event.request)
+            reply = state.text(request.tokens[request.prompt :][:60]) if request else ""
+            how = _FINISHES.get(event.reason or "", "finishes")
+            return f"{event.request} {how}" + (f", having said {quote(reply, 80)}" if reply else ".")
+        case ev.Rollback():
+            return f"{event.request} is cut back to {count(event.length, 'token')}."
+        case ev.Step():
+            active = [request.status for request in state.requests.values() if not request.finished]
+            running = active.count("running")
+            return f"A step begins, with {count(running, 'request')} running and {len(active) - running} waiting."
+        case ev.Pool():
+            slots = count(event.block_size, "token")
+            return f"The {event.pool} pool starts with {count(event.blocks, 'free block')} of {slots} each."
+        case ev.Config():
+            return (
+                f"Recording starts: {event.source}"
+                + "".join(
+                    f", {key} {event.settings[key]}" for key in ("model", "device") if key in event.settings
+                )
+                + "."
+            )
+        case ev.Decide():
+            return f"Rank {event.rank} decides {event.what} = {json.dumps(event.value):.80} for group {event.group}."
+        case ev.Group():
+            return f"In group {event.group}, {numbered('rank', event.ranks)} must decide alike."
+        case ev.Error():
+            return f"The engine raised: {event.message}"
+        case ev.End():
+            return "The run ends, with every stream drained."
+    return f"A {event.op} line, which adds detail to other events."
+
+
+def _access(event: ev.Access, change: Change, state: State) -> str:
+    length = len(event.slots) if event.slots is not None else event.length or 0
+    blocks = change.touched[0][1]
+    where = numbered(f"{event.pool} block", blocks)
+    layers = f" in {numbered('layer', event.layers)}" if event.layers else ""
+    if event.request is None:
+        rows = count(length, "padding row")
+        if not blocks:
+            return f"The batch has {rows} to fill its fixed size; slot -1 tells the kernel to skip padding."
+        return f"The batch's {rows} {'write to' if isinstance(event, ev.Write) else 'read'} {where}{layers}."
+    span = positions(event.start, length)
+    if isinstance(event, ev.Read):
+        return f"Attention for {event.request} reads {span} from {where}{layers}."
+    request = state.requests.get(event.request)
+    tokens = request.tokens[event.start : event.start + min(length, 40)] if request else []
+    text = f", {quote(state.text(tokens))}," if tokens else ""
+    return f"The KV of {event.request}'s {span}{text} is written to {where}{layers}."
+
+
+def _ownership(event: ev.Ownership, state: State) -> str:
+    blocks = numbered(f"{event.pool} block", sorted(event.blocks))
+    them = "it" if len(event.blocks) == 1 else "them"
+    holder = "The cache" if event.holder == CACHE else event.holder
+    if isinstance(event, ev.Alloc):
+        purpose = "to copy KV into" if event.holder == CACHE else "for its KV"
+        return f"{holder} takes free {blocks} {purpose}."
+    if isinstance(event, ev.Adopt):
+        return f"{holder} already held {blocks} when recording began, so the contents are unknown."
+    if isinstance(event, ev.Hold):
+        if event.holder == CACHE:
+            return f"The cache takes a reference to {blocks}, so that later requests can reuse {them}."
+        return f"{holder} takes a reference to {blocks}, so that nothing evicts {them} while in use."
+    fates = {"free": 0, "still cached": 0, "still held": 0}
+    for number in event.blocks:
+        block = state.blocks[event.pool].get(number)
+        fates[
+            "free" if not (block and block.holders) else "still held" if block.locks else "still cached"
+        ] += 1
+    outcome = [fate if n == len(event.blocks) else f"{n} {fate}" for fate, n in fates.items() if n]
+    return f"{holder} releases {blocks}, leaving {them + ' ' if len(outcome) == 1 else ''}{listing(outcome)}."
+
+
+def _copy(event: ev.Copy, change: Change, state: State) -> str:
+    (_, sources), (_, targets) = change.touched
+    title, why = _COPIES.get(event.reason or "", (copy_kind(event, state).capitalize(), ""))
+    filled = [state.blocks[event.dst].get(number) for number in targets[:12]]
+    text = "".join(state.text(block.tokens) for block in filled if block)
+    what = f"the KV of {quote(text, 32)}" if text else count(len(event.src_slots), "slot")
+    route = f"from {numbered(f'{event.src} block', sources)} to {numbered(f'{event.dst} block', targets)}"
+    verb = "is copied" if event.stream is None else "is queued to move"
+    why = ", " + why.format(request=event.request or "a request") if why else ""
+    return f"{title}: {what} {verb} {route}{why}."
+
+
+def _order(event: ev.Record | ev.Wait | ev.Sync, change: Change, state: State) -> str:
+    if isinstance(event, ev.Record):
+        who = f"The {event.stream} stream" if event.stream else "The host"
+        return f"{who} records event {event.event}, a marker for its work so far that others can wait for."
+    if isinstance(event, ev.Wait):
+        if change.follows is None:
+            return f"The {event.stream} stream waits for {event.event}, which is not on record, so this orders nothing."
+        return f"The {event.stream} stream waits for {event.event}, so that it cannot overtake the work before that event."
+    what = event.event or f"the {event.stream} stream"
+    did = f"polls {what} and finds it done" if event.poll else f"waits until {what} is done"
+    landed: dict[str, list[int]] = {}
+    for flight in change.landed:
+        landed.setdefault(flight.dst, []).extend(flight.targets)
+    places = " and ".join(numbered(f"{pool} block", sorted(blocks)) for pool, blocks in landed.items())
+    return f"The host {did}" + (f", so it knows that the KV has landed in {places}." if landed else ".")
+
+
+def _lookup(event: ev.Lookup, state: State) -> str:
+    request = state.requests.get(event.request)
+    total = f" of its {len(request.tokens):,} tokens" if request else " tokens"
+    if not any(event.hits.values()):
+        return f"{event.request} is admitted and finds none{total} in the reuse tree, so it must compute them all."
+    tiers = listing(f"{tokens:,} on the {pool}" for pool, tokens in event.hits.items())
+    partial = (
+        f", with {event.partial_tokens} from a block that matches only in part"
+        if event.partial_tokens
+        else ""
+    )
+    return (
+        f"{event.request} is admitted and finds {sum(event.hits.values()):,}{total} cached: {tiers}{partial}."
+    )
+
+
+def _node(event: ev.Store | ev.Evict, change: Change, state: State) -> str:
+    if change.node is None:
+        return f"Node {event.node}, which this log never stored, is evicted from the {event.pool} pool."
+    text, copies = quote(state.text(change.node.tokens)), change.node.blocks
+    place = (
+        numbered(f"{event.pool} block", change.touched[0][1]) if change.touched else f"the {event.pool} pool"
+    )
+    if isinstance(event, ev.Store):
+        if len(copies) == 1:
+            return (
+                f"{text} joins the reuse tree in {place}, where a request with the same prefix can find it."
+            )
+        return f"The tree notes that {text} is now also in {place}."
+    why = {
+        "lru": f", as it has been idle longest and {event.by or 'a request'} needs room",
+        "orphan": ", as the prefix that leads to it is going",
+    }.get(event.reason or "", "")
+    rest = f"a copy stays on the {listing(copies)}" if copies else "no copy is left"
+    return f"{text} is evicted from {place}{why}; {rest}."

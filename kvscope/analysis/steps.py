@@ -1,0 +1,73 @@
+"""One plain sentence for each engine step."""
+
+from collections import Counter
+
+from kvscope.analysis.narration import copy_kind, quote
+from kvscope.analysis.state import Change, State
+from kvscope.analysis.words import count, listing
+from kvscope.log import events as ev
+
+
+class StepSummary:
+    """Takes in one step's events; `str()` is its sentence."""
+
+    def __init__(self) -> None:
+        self._before: list[str] = []  # scheduling, then the model, then what came of it
+        self._after: list[str] = []
+        self._moved: Counter[str] = Counter()
+        self._needy: dict[str, None] = {}
+        self._written: dict[str, set[int]] = {}
+        self._said: dict[str, str] = {}
+        self._finished: list[str] = []
+        self._arrived: list[str] = []
+
+    def add(self, event: ev.Event, change: Change, state: State) -> None:
+        match event:
+            case ev.Write(request=str(name)):
+                length = len(event.slots) if event.slots is not None else event.length or 0
+                self._written.setdefault(name, set()).update(range(event.start, event.start + length))
+            case ev.Append():
+                self._said[event.request] = self._said.get(event.request, "") + state.text(event.tokens)
+            case ev.Lookup():
+                hits = listing(f"{count(n, 'token')} from the {pool}" for pool, n in event.hits.items() if n)
+                self._before.append(f"{event.request} starts, reusing {hits or 'nothing'}")
+            case ev.Preempt():
+                self._before.append(f"{event.request} is preempted for lack of blocks")
+            case ev.Copy():
+                self._moved[copy_kind(event, state)] += len(change.touched[1][1])
+                if event.reason == "write-back" and event.request:
+                    self._needy[event.request] = None
+            case ev.Evict() if change.node and not change.node.blocks:
+                self._moved["drop"] += 1
+            case ev.Finish():
+                self._finished.append(event.request)
+            case ev.Request():
+                self._arrived.append(event.request)
+            case ev.Error():
+                self._after.append("the engine raises")
+
+    def __str__(self) -> str:
+        room = f" to make room for {listing(self._needy)}" if self._needy else ""
+        fates = {"offload": f"offloaded{room}", "drop": "dropped", "onboard": "onboarded", "copy": "copied"}
+        clauses = [listing(self._before, 3)]
+        clauses += [
+            f"{count(n, 'block is', 'blocks are')} {fate}"
+            for kind, fate in fates.items()
+            if (n := self._moved[kind])
+        ]
+        prefills = [f"{len(done)} tokens of {name}" for name, done in self._written.items() if len(done) > 1]
+        if prefills:
+            clauses.append(f"the model computes {listing(prefills, 3)}")
+        elif self._written and not self._said:
+            clauses.append(f"the model computes one token of {listing(self._written)}")
+        if len(self._said) > 3:
+            clauses.append(f"{len(self._said)} requests each decode")
+        else:
+            clauses.append(listing(f"{name} says {quote(text, 20)}" for name, text in self._said.items()))
+        for names, verb, plural in (
+            (self._finished, "finishes", "finish"),
+            (self._arrived, "arrives", "arrive"),
+        ):
+            if names:
+                clauses.append(f"{listing(names)} {verb if len(names) == 1 else plural}")
+        return ("; ".join(filter(None, clauses + self._after)) or "no request makes progress") + "."

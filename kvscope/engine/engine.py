@@ -1,0 +1,224 @@
+"""The engine's public face, and its step."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+import torch
+
+from kvscope import live
+from kvscope.engine.assembly import Parts, choose_device, resolve_parts
+from kvscope.engine.intake import Intake, Prompt, is_one_prompt
+from kvscope.engine.interrupts import uninterrupted
+from kvscope.engine.models import load_model
+from kvscope.engine.request import Request
+from kvscope.engine.settings import Settings, parse
+from kvscope.engine.streams import STREAMS
+from kvscope.engine.values import block_values, request_values
+from kvscope.log import events
+from kvscope.trace import Recorder
+from kvscope.trace.breakpoints import Breakpoints
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Engine:
+    """A small inference engine that records all that it does to its KV cache in `trace`.
+
+    `model` is a hub id or a folder; the default is built in. `parts` are subclasses of engine parts, which
+    replace them. The other options are the fields of `Settings`; docs/engine.md explains them.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        parts: Iterable[type] = (),
+        **options: Any,
+    ) -> None:
+        if "dtype" in options:
+            options["dtype"] = str(options["dtype"]).removeprefix("torch.")
+        self.settings = parse(Settings, {"host_layout": options.get("layout", "NHD"), **options})
+        self.device = choose_device(device)
+        classes = resolve_parts(parts)
+        self.model = load_model(model, self.device, getattr(torch, self.settings.dtype))
+        self.recorder = Recorder()
+        self.trace = self.recorder.trace
+        self.parts = Parts(self.settings, self.model.network, self.recorder, classes)
+        self.breakpoints = Breakpoints(self.trace)
+        self.steps = 0
+        self.closed = False
+        self._intake = Intake(self.model, self.settings, self.recorder)
+        self._lock = threading.RLock()  # a view may step the engine from another thread
+
+        recipe = {"model": self.model.name, "device": self.device.type, **msgspec.to_builtins(self.settings)}
+        recipe["parts"] = [
+            f"{new.__module__}.{new.__qualname__}" for old, new in classes.items() if new is not old
+        ]
+        self.recorder.emit(events.Config("kvscope", recipe, self.parts.streams.backend.clock))
+        live.announce(self)
+
+    @property
+    def requests(self) -> list[Request]:
+        """The unfinished requests, oldest first."""
+        return [*self.parts.scheduler.running, *self.parts.scheduler.waiting]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.parts.scheduler.running or self.parts.scheduler.waiting)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        name: str | None = None,
+        identity: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Request:
+        """Queue a string, a chat or a token list. It shares KV only with requests of equal `identity`.
+
+        `sampling` takes max_tokens (32), temperature (0, greedy), top_p, seed and ignore_eos.
+        """
+        return self._submit([prompt], [name], identity, sampling)[0]
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        names: Sequence[str] | None = None,
+        identity: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Request]:
+        """Submit prompts, and step until they have all finished."""
+        batch: Any = prompts if isinstance(prompts, str) else list(prompts)
+        batch = [batch] if is_one_prompt(batch) else batch
+        if names is not None and (isinstance(names, str) or len(names) != len(batch)):
+            raise ValueError(
+                f"names must be a list with one name a prompt, and there are {len(batch)} prompts"
+            )
+        requests = self._submit(batch, names or [None] * len(batch), identity, sampling)
+        for request in requests:
+            while not request.finished:
+                self.step()
+        return requests
+
+    def run(self) -> None:
+        """Step until no request is left."""
+        while self.busy:
+            self.step()
+
+    def step(self) -> list[Request]:
+        """Schedule a batch and run the model on it once. Returns the requests that finished."""
+        with self._operation():
+            finished = self._step() if self.busy else []
+        self.breakpoints.pause_if_hit()
+        return finished
+
+    def abort(self, request: Request | str) -> None:
+        """Stop a request, or the one of that name. One that has finished is left as it is."""
+        if isinstance(request, Request) and request.finished:
+            return
+        target = self._unfinished(request)
+        with self._operation():
+            if not target.finished:
+                self.parts.scheduler.finish(target, "abort")
+
+    def values(
+        self, request: Request | str | None = None, *, block: int | None = None, pool: str = "device"
+    ) -> xarray.Dataset:
+        """The real keys and values of a running request, or of a block, as (layer, token, head, dim).
+
+        It waits for no stream, so a block with a copy in flight may show its old contents.
+        """
+        if (request is None) == (block is None):
+            raise TypeError("give either a request or block=")
+        with self._lock:
+            if request is not None:
+                return request_values(self.parts.cache, self._unfinished(request), self.model.tokenizer)
+            return block_values(self.parts.cache, pool, block)
+
+    def close(self) -> None:
+        """Abort what is left, wait for every copy, and end the trace. Only then can leaks be checked."""
+        if not self.closed:
+            with self._operation():
+                for request in self.requests:
+                    self.parts.scheduler.finish(request, "abort")
+                for stream in STREAMS:
+                    self.parts.streams.sync(stream)
+                self.recorder.emit(events.End())
+                self.closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        pools = f"{self.settings.device_blocks} device and {self.settings.host_blocks} host blocks"
+        return f"<Engine {self.model.name} on {self.device}, {pools} of {self.settings.block_size}, {self.steps} steps>"
+
+    def _step(self) -> list[Request]:
+        parts = self.parts
+        self.steps += 1
+        self.recorder.current_step = self.steps
+        self.recorder.emit(events.Step())
+        parts.streams.poll()
+        batch = parts.scheduler.schedule()
+        if not batch:
+            raise RuntimeError("no request can run, though each fits the pool alone: blocks have leaked")
+        result = parts.runner.launch(batch)
+        for request, _, stop in batch:
+            request.computed = stop
+            parts.manager.store(request)
+
+        # A chunk that stops short of its prompt's end has no next token yet.
+        sampled = [
+            (r, token) for (r, _, stop), token in zip(batch, result(), strict=True) if stop == len(r.sequence)
+        ]
+        self._intake.describe([token for _, token in sampled])
+        self.recorder.emit(*[events.Append(request.name, [token]) for request, token in sampled])
+        for request, token in sampled:
+            request.sequence.append(token)
+            if token in self.model.stop_tokens and not request.sampling.ignore_eos:
+                parts.scheduler.finish(request, "stop")
+            elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
+                parts.scheduler.finish(request, "length")
+        return [request for request, _ in sampled if request.finished]
+
+    def _submit(
+        self, prompts: Sequence[Prompt], names: Sequence[str | None], identity: Any, sampling: dict[str, Any]
+    ) -> list[Request]:
+        with self._operation(record_errors=False):
+            requests = self._intake.make(prompts, names, identity, sampling)
+            self.parts.scheduler.waiting.extend(requests)
+        return requests
+
+    def _unfinished(self, wanted: Request | str) -> Request:
+        for request in self.requests:
+            if wanted in (request, request.name):
+                return request
+        raise LookupError(f"this engine has no unfinished request {getattr(wanted, 'name', wanted)!r}")
+
+    @contextmanager
+    def _operation(self, *, record_errors: bool = True) -> Iterator[None]:
+        """A change of state: one at a time, never half done for a Ctrl-C, and then shown to any view."""
+        if self.closed:
+            raise RuntimeError("this engine is closed; build a new one")
+        try:
+            with self._lock, uninterrupted(), torch.inference_mode():
+                try:
+                    yield
+                except Exception as error:
+                    if record_errors:
+                        self.recorder.emit(events.Error(f"{type(error).__name__}: {error}"))
+                    raise
+        finally:
+            live.announce(self)

@@ -1,0 +1,44 @@
+"""Who must wait for whom: the pending reads and writes of each physical block."""
+
+from collections.abc import Hashable, Iterable
+
+from kvscope.engine.streams import Event, Streams
+
+__kvscope_plumbing__ = True
+
+Place = tuple[str, int]
+"""A pool's name, and a block in it."""
+
+
+class Fences:
+    """Call `wait` before a launch that touches blocks, and `record` after it."""
+
+    def __init__(self, streams: Streams) -> None:
+        self.streams = streams
+        self.last_write: dict[Hashable, Event] = {}
+        self.last_reads: dict[Hashable, dict[str, Event]] = {}
+
+    def key(self, place: Place) -> Hashable:
+        """Blocks change owners and nodes change blocks, so only the physical place is a safe key."""
+        return place
+
+    def wait(self, stream: str, reads: Iterable[Place], writes: Iterable[Place]) -> None:
+        """A read follows the last write. A write follows that, and every read since."""
+        hazards: list[Event | None] = [self.last_write.get(self.key(place)) for place in reads]
+        for key in map(self.key, writes):
+            hazards.append(self.last_write.get(key))
+            hazards.extend(self.last_reads.get(key, {}).values())
+        latest: dict[str, Event] = {}
+        for event in hazards:
+            if event and event.stream != stream and event.number >= latest.get(event.stream, event).number:
+                latest[event.stream] = event
+        for event in filter(self.streams.pending, latest.values()):
+            self.streams.wait(stream, event)
+
+    def record(self, stream: str, reads: Iterable[Place], writes: Iterable[Place]) -> None:
+        event = self.streams.record(stream)
+        for key in map(self.key, reads):
+            self.last_reads.setdefault(key, {})[stream] = event
+        for key in map(self.key, writes):
+            self.last_write[key] = event
+            self.last_reads.pop(key, None)
