@@ -12,6 +12,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
@@ -21,7 +22,6 @@ from typing import Any, NamedTuple
 from kvscope.analysis.checks import Checker
 from kvscope.log.store import EventLog
 
-BLOCK = 16
 BATCH = 16
 Line = dict[str, Any]
 
@@ -32,6 +32,7 @@ class Workload:
     prompt: int = 256
     output: int = 128
     blocks: int = 4096
+    block_size: int = 16
     form: str = "table"  # how reads give their slots: "table", "blocks" or "slots"
     digests: bool = True
     by_layer: bool = False
@@ -53,17 +54,23 @@ class Timing(NamedTuple):
     findings: int
 
 
-def slots(blocks: list[int], start: int, stop: int) -> list[int]:
-    return [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in range(start, stop)]
+def slots(blocks: list[int], size: int, start: int, stop: int) -> list[int]:
+    return [blocks[position // size] * size + position % size for position in range(start, stop)]
 
 
 def simulate(load: Workload) -> Iterator[Line]:
     """Continuous batching, with each full block written through to the host."""
     rng, names = random.Random(0), count()
-    free = list(range(load.blocks))
+    free = deque(range(load.blocks))
     running: list[Running] = []
     for pool in "device", "host":
-        yield {"op": "pool", "pool": pool, "blocks": load.blocks, "block_size": BLOCK, "layers": [0, 1, 2, 3]}
+        yield {
+            "op": "pool",
+            "pool": pool,
+            "blocks": load.blocks,
+            "block_size": load.block_size,
+            "layers": [0, 1, 2, 3],
+        }
     for step in count():
         if len(running) < BATCH:
             running.append(Running(f"r{next(names)}", load.prompt))
@@ -76,17 +83,20 @@ def simulate(load: Workload) -> Iterator[Line]:
 
 
 def _step(
-    load: Workload, running: list[Running], free: list[int], rng: random.Random, ids: Iterator[int]
+    load: Workload, running: list[Running], free: deque[int], rng: random.Random, ids: Iterator[int]
 ) -> Iterator[Line]:
     late: list[Line] = []
+    size = load.block_size
     for request in running:
         name, blocks, length = request.name, request.blocks, request.length
-        if new := [free.pop(0) for _ in range(len(blocks), -(-length // BLOCK))]:
+        if new := [free.popleft() for _ in range(len(blocks), -(-length // size))]:
             for pool in "device", "host":
                 yield {"op": "alloc", "pool": pool, "blocks": new, "holder": name}
             yield {"op": "table", "pool": "device", "request": name, "start": len(blocks), "blocks": new}
             blocks += new
-        where: Line = {"slots": slots(blocks, 0, length)} if load.form == "slots" else {"length": length}
+        where: Line = (
+            {"slots": slots(blocks, size, 0, length)} if load.form == "slots" else {"length": length}
+        )
         if load.form == "blocks":
             where["blocks"] = blocks[:]
         for layers in [{"layers": [layer]} for layer in range(4)] if load.by_layer else [{}]:
@@ -95,7 +105,7 @@ def _step(
                 "op": "write",
                 **access,
                 "start": request.done,
-                "slots": slots(blocks, request.done, length),
+                "slots": slots(blocks, size, request.done, length),
             }
             if load.digests:
                 write["id"] = next(ids)
@@ -112,7 +122,7 @@ def _step(
     if load.waits:
         yield {"op": "wait", "stream": "offload", "event": "forward"}
     for request in running:
-        if full := slots(request.blocks, request.done // BLOCK * BLOCK, request.length // BLOCK * BLOCK):
+        if full := slots(request.blocks, size, request.done // size * size, request.length // size * size):
             yield {
                 "op": "copy",
                 "stream": "offload",
@@ -183,6 +193,8 @@ def main() -> None:
         "reads list their blocks": replace(small, form="blocks"),
         "reads list their slots": replace(small, form="slots"),
         "an access a layer": replace(small, by_layer=True),
+        "short replies": replace(small, output=4),
+        "blocks of one slot": replace(small, blocks=65536, block_size=1),
         "every copy races": replace(small, waits=False),
     }.items():
         measure(title, load, base)

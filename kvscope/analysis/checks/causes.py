@@ -35,6 +35,7 @@ class Ledger:
         """The index of the event being checked."""
         self._roots: dict[Cause, Finding | None] = {}  # with their snapshots, while those are current
         self._by_key: dict[Hashable, Cause] = {}
+        self._by_lines: dict[Hashable, list[tuple[Cause, set[int]]]] = {}  # with the ranks that showed each
         self._before_error: list[Cause] = []
 
     def file(
@@ -54,7 +55,7 @@ class Ledger:
         `context` is shown too. `under` is a cause that explains it. `word` is called only if it is new.
         """
         sources = tuple([self.sites.source(index) for _, index in (*roles, *context)])
-        cause = self._cause(kind, (kind, flavour, sources[: len(roles)]), under)
+        cause = self._cause(kind, flavour, roles, sources[: len(roles)], under)
         occasion = roles[-1][1] if occasion is None else occasion
         if sources not in cause.variants:
             sites = [self.sites.site(role, index) for role, index in (*roles, *context)]
@@ -87,14 +88,31 @@ class Ledger:
             findings.append(finding)
         return findings
 
-    def _cause(self, kind: str, key: Hashable, under: Cause | None) -> Cause:
-        if under is not None and under.kind == kind:
+    def _cause(
+        self, kind: str, flavour: Hashable, roles: Roles, sources: Hashable, under: Cause | None
+    ) -> Cause:
+        key = (kind, flavour, sources)
+        if under is None:
+            if key not in self._by_key:
+                self._by_key[key] = self._root(kind, flavour, roles)
+            return self._by_key[key]
+        if under.kind == kind:
             # A missing wait is the same one wherever its pair of lines shows again.
             return self._by_key.setdefault(key, under) if kind == "race" else under
-        root = under and under.root
-        known = root.consequences if root else self._by_key
-        if key not in known:
-            known[key] = Cause(kind, root)
-            if root is None:
-                self._before_error.append(known[key])
-        return known[key]
+        if key not in under.root.consequences:
+            under.root.consequences[key] = Cause(kind, under.root)
+        return under.root.consequences[key]
+
+    def _root(self, kind: str, flavour: Hashable, roles: Roles) -> Cause:
+        """A new cause, unless another rank showed it at the same lines, with pools and streams of its own."""
+        events = [self.sites.log[index] for _, index in roles]
+        lines, rank = tuple(event.at for event in events), events[-1].rank
+        twins = self._by_lines.setdefault((kind, flavour, lines), []) if all(lines) else []
+        for cause, ranks in twins:
+            if rank not in ranks:
+                ranks.add(rank)
+                return cause
+        cause = Cause(kind, None)
+        twins.append((cause, {rank}))
+        self._before_error.append(cause)
+        return cause

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import groupby
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
@@ -27,7 +26,7 @@ class Slots:
     ) -> None:
         self.index, self.chain, self.block, self.offsets = index, chain, block, offsets
         self.label, self.fact = shadow.labels[offsets[0]], shadow.facts[offsets[0]]
-        self.position = offsets[0] + shift
+        self.shift, self.position = shift, offsets[0] + shift
         self.context = block.context()
 
     def finding(self, message: str, details: list[str]) -> Finding:
@@ -43,18 +42,11 @@ class Slots:
         )
 
     def reading(self) -> str:
-        return f"{who(self.chain.name)} reads {positions(self.position, len(self.offsets))} from {self.block}"
+        wanted = numbered("position", (offset + self.shift for offset in self.offsets))
+        return f"{who(self.chain.name)} reads {wanted} from {self.block}"
 
     def found(self, fact: Fact) -> str:
         return content(fact.origin.chain, (offset + fact.shift for offset in self.offsets))
-
-    def blamed(self, kind: str) -> Cause | None:
-        fact, offset = self.fact, self.offsets[0]
-        return (
-            (fact and fact.origin.blamed(offset + fact.shift, kind))
-            or self.block.blamed(kind, offset)
-            or self.chain.lost.get(self.position)
-        )
 
 
 class Contents:
@@ -77,7 +69,7 @@ class Contents:
         """Judge slot by slot, once the quick comparison has failed. Returns the offsets that did not pass."""
         labels, shift = shadow.labels, start - low
         failed = []
-        wrong: list[tuple[int, Fact | None, Cause | None]] = []
+        wrong: dict[Hashable, list[int]] = {}  # offsets that one sentence can describe
         for offset, label in enumerate(wanted, low):
             if labels[offset] == label or labels[offset] is UNKNOWN:
                 continue
@@ -87,14 +79,15 @@ class Contents:
             if verdict is False:
                 continue
             failed.append(offset)
-            slots = Slots(index, chain, block, shadow, [offset], shift)
             if verdict is True:
-                wrong.append((offset, fact, slots.blamed("foreign-read" if fact else "unwritten-read")))
+                source = fact and (fact.origin.chain, fact.shift, fact.copies)
+                wrong.setdefault((source, _blamed(chain, block, fact, offset, shift)), []).append(offset)
             else:
+                slots = Slots(index, chain, block, shadow, [offset], shift)
                 self._when_differs(slots, label, partial(self._foreign, slots))
-        for (_, fact, _), group in groupby(enumerate(wrong), lambda row: (row[1][0] - row[0], *row[1][1:])):
-            slots = Slots(index, chain, block, shadow, [offset for _, (offset, _, _) in group], shift)
-            if fact is None:
+        for offsets in wrong.values():
+            slots = Slots(index, chain, block, shadow, offsets, shift)
+            if slots.fact is None:
                 self._unwritten(slots, shadow)
             else:
                 self._foreign(slots)
@@ -135,7 +128,7 @@ class Contents:
     ) -> None:
         assert slots.fact is not None
         offset = slots.offsets[0]
-        verdict = _differs(slots.label, slots.fact, offset, label, slots.chain, slots.position - offset)
+        verdict = _differs(slots.label, slots.fact, offset, label, slots.chain, slots.shift)
         self.undecided += isinstance(verdict, Future) - retry
         if isinstance(verdict, Future):
             verdict.waiting.append(partial(self._when_differs, slots, label, file, retry=True))
@@ -194,14 +187,27 @@ class Contents:
         word: Callable[[], Finding],
         flavour: str | None,
     ) -> None:
+        fact, chain, offset = slots.fact, slots.chain, slots.offsets[0]
         # A request meets the same wrong content again at each step, and perhaps from several lines.
-        source = slots.fact.origin.index if slots.fact else tuple(slots.context)
-        same = (slots.chain, slots.block, slots.offsets[0], source)
-        under = slots.blamed(kind) or self._misreads.get(same)
+        same: list[Hashable] = [
+            (chain, slots.block, offset, fact.origin.index if fact else tuple(slots.context))
+        ]
+        if fact and fact.origin.chain is not chain:  # one false hit, however its blocks were filled
+            same.append((slots.index, fact.origin.chain, flavour))
+        under = _blamed(chain, slots.block, fact, offset, slots.shift)
+        under = under or next(filter(None, map(self._misreads.get, same)), None)
         roles = [*roles, ("read", slots.index)]
-        self._misreads[same] = self.ledger.file(
-            kind, roles, word, context=context, flavour=flavour, under=under
-        )
+        cause = self.ledger.file(kind, roles, word, context=context, flavour=flavour, under=under)
+        self._misreads.update(dict.fromkeys(same, cause))
+
+
+def _blamed(chain: Chain, block: Block, fact: Fact | None, offset: int, shift: int) -> Cause | None:
+    """The earlier cause that explains a misread: by the content, the block, or a write gone astray."""
+    return (
+        (fact and fact.origin.blamed(offset + fact.shift, "foreign-read"))
+        or block.blamed("foreign-read" if fact else "unwritten-read", offset)
+        or chain.lost.get(offset + shift)
+    )
 
 
 def _differs(found: Label, fact: Fact, offset: int, label: Label, chain: Chain, shift: int) -> bool | Future:

@@ -64,13 +64,16 @@ class Finding(Struct, kw_only=True):
 
     def __str__(self) -> str:
         lines = [*self._table(), *self.details]
-        shown = {site.at for site in self.sites}
-        others = dict.fromkeys(site.at for other in self.elsewhere for site in other.sites)
-        if also := listing((at for at in others if at and at not in shown), most=8):
+        shown = self._places()
+        others = dict.fromkeys(place for other in self.elsewhere for place in other._places())
+        if also := listing((place for place in others if place not in shown), most=8):
             lines.append(f"The repeats also involve {also}.")
         if self.consequences:
             lines += ["Follows from it:", *(f"  {finding._headline()}" for finding in self.consequences)]
         return "\n  ".join([self._headline(), *lines])
+
+    def _places(self) -> list[str]:
+        return [place for place in (*(site.at for site in self.sites), self.pool) if place]
 
     def _headline(self) -> str:
         more = f"  ({self.repeats:,} more like it)" if self.repeats else ""

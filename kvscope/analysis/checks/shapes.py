@@ -70,7 +70,7 @@ class Layouts:
             message = f"a {role[0]} takes {pool.name} for {claim}"
             return Finding(message=message, pool=pool.name, request=request, details=details)
 
-        return self.ledger.file("layout-mismatch", [role], word, flavour=(pool.name, claim))
+        return self.ledger.file("layout-mismatch", [role], word, flavour=(role[0], claim))
 
 
 def _name(layout: Layout | str) -> str:
