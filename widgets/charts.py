@@ -7,7 +7,7 @@ from itertools import cycle
 from math import isnan
 from typing import TYPE_CHECKING, Any
 
-from kvscope.analysis.totals import CACHED, FREE, HELD, SINK, STATES, Totals
+from kvscope.analysis.totals import CACHED, FREE, HELD, IN_FLIGHT, SINK, STATES, Totals
 from kvscope.log.store import EventLog
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Charts:
     def __repr__(self) -> str:
         return (
             "Charts of this trace:\n"
-            "  .occupancy()  blocks held, cached and free in each pool, step by step\n"
+            "  .occupancy()  blocks held, in flight, cached and free in each pool, step by step\n"
             "  .hits()       tokens reused from each tier, and tokens computed\n"
             "  .transfers()  copies on each route, step by step"
         )
@@ -58,7 +58,7 @@ class Charts:
         figure = make_subplots(
             panels, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.25 / panels
         )
-        styles = {HELD: STYLES[0], CACHED: STYLES[1], SINK: STYLES[3], FREE: REST}
+        styles = {HELD: STYLES[0], IN_FLIGHT: STYLES[2], CACHED: STYLES[1], SINK: STYLES[3], FREE: REST}
         in_legend = set()
         for number, rows in enumerate(totals.occupancy.values(), 1):
             peaks = [

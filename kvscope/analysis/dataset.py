@@ -1,53 +1,18 @@
 """A trace as labelled arrays. docs/traces.md lists the variables."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
-from kvscope.analysis.tables import splice
-from kvscope.analysis.totals import SINK, STATES, Steps, Totals, find_steps
-from kvscope.log.events import Access, Event, Finish, Ownership, Preempt, Release, Table
+from kvscope.analysis.state import State
+from kvscope.analysis.totals import FREE, SINK, STATES, Steps, Totals, find_steps
+from kvscope.log.events import Lookup, Request
 from kvscope.log.store import EventLog
 
 MAX_BYTES = 1 << 30
 NONE = -1
-
-
-class _Mappings:
-    """Each running request's blocks in logical order: from `table` lines or, without those, its accesses."""
-
-    def __init__(self, totals: Totals) -> None:
-        self.tables: dict[str, dict[str, list[int]]] = {}  # by request, then pool
-        self._stated: set[tuple[str, str]] = set()
-        self._totals = totals
-
-    def apply(self, event: Event | None) -> None:
-        if isinstance(event, Table):
-            self._stated.add((event.request, event.pool))
-            splice(self._table(event.request, event.pool), event.start, event.blocks)
-        elif isinstance(event, Access):
-            if event.request is not None and (event.request, event.pool) not in self._stated:
-                self._infer(self._table(event.request, event.pool), event)
-        elif isinstance(event, Release):
-            if table := self.tables.get(event.holder, {}).get(event.pool):
-                holders = self._totals.pools[event.pool].holders
-                gone = {block for block in event.blocks if event.holder not in holders.get(block, ())}
-                table[:] = [NONE if block in gone else block for block in table]
-        elif isinstance(event, Finish | Preempt):
-            self.tables.pop(event.request, None)
-
-    def _table(self, request: str, pool: str) -> list[int]:
-        return self.tables.setdefault(request, {}).setdefault(pool, [])
-
-    def _infer(self, table: list[int], access: Access) -> None:
-        size = self._totals.pools[access.pool].pool.block_size
-        if access.slots is None:
-            blocks = access.blocks or []
-        else:
-            firsts = access.slots[:1] + access.slots[size - access.start % size :: size]
-            blocks = [slot // size for slot in firsts]
-        splice(table, access.start // size, blocks)
 
 
 def to_xarray(log: EventLog, steps: slice | None = None) -> xr.Dataset:
@@ -79,7 +44,8 @@ def to_xarray(log: EventLog, steps: slice | None = None) -> xr.Dataset:
     slots = np.array([[totals.slots[route][row] for route in routes] for row in rows], np.int64)
     moved = np.array([[totals.bytes[route].get(row, 0) for route in routes] for row in rows], float)
     occupancy = np.array([[counts[row] for counts in totals.occupancy.values()] for row in rows], np.int64)
-    flags = {"flag_values": list(range(len(STATES))), "flag_meanings": " ".join(STATES)}
+    meanings = " ".join(name.replace(" ", "_") for name in STATES)
+    flags = {"flag_values": list(range(len(STATES))), "flag_meanings": meanings}
     return xr.Dataset(
         {
             "block_state": (("step", "pool", "block"), state, flags),
@@ -125,25 +91,25 @@ def _choose(found: Steps, steps: slice | None) -> range:
     return range(start, stop, steps.step or 1)
 
 
+def _tables(state: State) -> Iterator[tuple[str, str, list[int]]]:
+    for name, request in state.requests.items():
+        if request.held or not request.finished:
+            yield from ((name, pool, table) for pool, table in request.tables.items() if table)
+
+
 def _measure(log: EventLog, steps: Steps, rows: range) -> tuple[dict[str, int], int, Totals]:
     """The requests that appear in the chosen steps, and their longest table, before any array is made."""
-    totals = Totals(log, steps)
-    mappings, seen, width = _Mappings(totals), set[str](), 0
-    for row, event in totals.walk():
-        mappings.apply(event)
-        if row not in rows:
-            continue
-        if event is None:
-            seen.update(mappings.tables)
-            width = max([width, *(len(table) for own in mappings.tables.values() for table in own.values())])
-        elif request := getattr(event, "request", None):
-            seen.add(request)
-    seen.update(hit.request for hit in totals.hits if hit.row in rows)
-    return (
-        {name: number for number, name in enumerate(filter(seen.__contains__, totals.lengths))},
-        width,
-        totals,
-    )
+    totals, width = Totals(log, steps), 0
+    appears: dict[str, bool] = {}
+    for row, event, _ in totals.walk():
+        if isinstance(event, Request):
+            appears[event.request] = row in rows
+        elif isinstance(event, Lookup) and row in rows:
+            appears[event.request] = True
+        elif event is None and row in rows:
+            for name, _pool, table in _tables(totals.state):
+                appears[name], width = True, max(width, len(table))
+    return {name: number for number, name in enumerate(filter(appears.get, appears))}, width, totals
 
 
 def _sample(
@@ -156,21 +122,23 @@ def _sample(
     state_now, references_now = np.zeros(state.shape[1:], np.int8), np.zeros(state.shape[1:], np.int32)
     for number, blocks in enumerate(measured.pools.values()):
         state_now[number, blocks.pool.blocks :] = NONE
-        state_now[number, list(blocks.sink)] = SINK
+        state_now[number, [block for block, code in blocks.states.items() if code == SINK]] = SINK
 
     totals = Totals(measured.log, measured.steps)
-    mappings = _Mappings(totals)
-    for row, event in totals.walk():
-        mappings.apply(event)
-        if isinstance(event, Ownership):
-            number, blocks = pools[event.pool], totals.pools[event.pool]
-            touched = [block for block in event.blocks if 0 <= block < blocks.pool.blocks]
-            state_now[number, touched] = [blocks.state(block) for block in touched]
-            references_now[number, touched] = [len(blocks.holders.get(block, ())) for block in touched]
-        elif event is None and row in rows:
-            place = rows.index(row)
-            state[place], references[place] = state_now, references_now
-            for request, own in mappings.tables.items():
-                for pool, table in own.items():
-                    tables[place, pools[pool], requests[request], : len(table)] = table
+    touched: dict[str, set[int]] = {name: set() for name in pools}
+    for row, event, change in totals.walk():
+        for pool, numbers in change.touched:
+            touched[pool].update(numbers)
+        if event is not None or row not in rows:
+            continue
+        for pool, blocks in totals.pools.items():
+            held = totals.state.blocks[pool]
+            numbers = [number for number in touched[pool] if 0 <= number < blocks.pool.blocks]
+            state_now[pools[pool], numbers] = [blocks.states.get(number, FREE) for number in numbers]
+            references_now[pools[pool], numbers] = [len(held[n].holders) if n in held else 0 for n in numbers]
+            touched[pool].clear()
+        place = rows.index(row)
+        state[place], references[place] = state_now, references_now
+        for request, pool, table in _tables(totals.state):
+            tables[place, pools[pool], requests[request], : len(table)] = table
     return state, references, tables

@@ -1,28 +1,17 @@
-"""A run in numbers, step by step: occupancy, hits and transfers. Nothing here grows with a pool's size."""
+"""A run in numbers, step by step: occupancy, hits and transfers. A free block costs nothing here."""
 
 from collections import Counter
 from collections.abc import Iterator
 from math import nan, prod
 from typing import NamedTuple
 
+from kvscope.analysis.state import Change, State
 from kvscope.layouts import Layout
-from kvscope.log.events import (
-    CACHE,
-    Append,
-    Copy,
-    Event,
-    Lookup,
-    Ownership,
-    Pool,
-    Release,
-    Request,
-    Rollback,
-    Step,
-)
+from kvscope.log.events import Access, Copy, Event, Lookup, Pool, Step, Table
 from kvscope.log.store import EventLog
 
-STATES = ("free", "cached", "held", "sink")
-FREE, CACHED, HELD, SINK = range(4)
+STATES = ("free", "cached", "held", "in flight", "sink")
+FREE, CACHED, HELD, IN_FLIGHT, SINK = range(5)
 WINDOWS = 200
 
 
@@ -51,32 +40,22 @@ def find_steps(log: EventLog) -> Steps:
 
 
 class Blocks:
-    """One pool's holders, and how many of its blocks are in each state."""
+    """The state of each block of one pool that has been used, and how many are in each."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.sink = {block for block in pool.sink if 0 <= block < pool.blocks}
-        self.holders: dict[int, list[str]] = {}
-        self.counts = [pool.blocks - len(self.sink), 0, 0, len(self.sink)]
+        self.states = {block: SINK for block in pool.sink if 0 <= block < pool.blocks}
+        self.counts = [pool.blocks - len(self.states), 0, 0, 0, len(self.states)]
 
-    def state(self, block: int) -> int:
-        if block in self.sink:
-            return SINK
-        holders = self.holders.get(block)
-        return FREE if not holders else CACHED if holders.count(CACHE) == len(holders) else HELD
-
-    def apply(self, event: Ownership) -> None:
-        for block in event.blocks:
-            if 0 <= block < self.pool.blocks:
-                self.counts[self.state(block)] -= 1
-                holders = self.holders.setdefault(block, [])
-                if not isinstance(event, Release):
-                    holders.append(event.holder)
-                elif event.holder in holders:
-                    holders.remove(event.holder)
-                if not holders:
-                    del self.holders[block]
-                self.counts[self.state(block)] += 1
+    def update(self, numbers: list[int], state: State) -> None:
+        blocks = state.blocks[self.pool.pool]
+        for number in numbers:
+            old = self.states.get(number, FREE)
+            new = STATES.index(blocks[number].status) if number in blocks else FREE
+            if old not in (new, SINK):
+                self.counts[old] -= 1
+                self.counts[new] += 1
+                self.states[number] = new
 
 
 class Hit(NamedTuple):
@@ -91,48 +70,50 @@ class Totals:
 
     def __init__(self, log: EventLog, steps: Steps) -> None:
         self.log, self.steps = log, steps
+        self.state = State()
         self.pools: dict[str, Blocks] = {}
-        self.lengths: dict[str, int] = {}
         self.occupancy: dict[str, list[tuple[int, ...]]] = {}  # a row a step, a column a state
         self.hits: list[Hit] = []
         self.slots: dict[str, Counter[int]] = {}  # by route, then row
         self.bytes: dict[str, dict[int, float]] = {}  # NaN where no pool gives its layout
 
     @classmethod
-    def of(cls, log: EventLog, steps: Steps | None = None) -> "Totals":
-        totals = cls(log, steps or find_steps(log))
-        for _ in totals.walk():
+    def of(cls, log: EventLog) -> "Totals":
+        totals = cls(log, find_steps(log))
+        for _ in totals.walk(tables=False):
             pass
         return totals
 
-    def walk(self) -> Iterator[tuple[int, Event | None]]:
-        """Take in each event and yield it with its row. None marks the end of a step."""
+    def walk(self, *, tables: bool = True) -> Iterator[tuple[int, Event | None, Change]]:
+        """Take in each event and yield it with its row and its effect. None marks the end of a step.
+
+        Accesses are most of a log and change no total, so they are taken in only for the sake of `tables`.
+        """
         start = 0
         for row, end in enumerate(self.steps.ends):
             for event in self.log.between(start, end + 1):
-                self._apply(row, event)
-                yield row, event
+                if tables or not isinstance(event, (Access, Table)):
+                    yield row, event, self._apply(row, event)
             for name, blocks in self.pools.items():
                 self.occupancy[name].append(tuple(blocks.counts))
-            yield row, None
+            yield row, None, Change()
             start = end + 1
 
-    def _apply(self, row: int, event: Event) -> None:
-        if isinstance(event, Ownership):
-            self.pools[event.pool].apply(event)
-        elif isinstance(event, Append):
-            self.lengths[event.request] += len(event.tokens)
-        elif isinstance(event, Copy):
+    def _apply(self, row: int, event: Event) -> Change:
+        change = self.state.apply(event)
+        if isinstance(event, Access):
+            return change
+        for pool, numbers in change.touched:
+            self.pools[pool].update(numbers, self.state)
+        if isinstance(event, Copy):
             self._copy(row, event)
         elif isinstance(event, Lookup):
-            self.hits.append(Hit(row, event.request, self.lengths[event.request], event.hits))
-        elif isinstance(event, Request):
-            self.lengths[event.request] = len(event.tokens)
-        elif isinstance(event, Rollback):
-            self.lengths[event.request] = min(self.lengths[event.request], event.length)
+            request = self.state.requests.get(event.request)
+            self.hits.append(Hit(row, event.request, len(request.tokens) if request else 0, event.hits))
         elif isinstance(event, Pool):
             self.pools[event.pool] = Blocks(event)
             self.occupancy[event.pool] = [tuple(self.pools[event.pool].counts)] * row
+        return change
 
     def _copy(self, row: int, copy: Copy) -> None:
         route = f"{copy.src} -> {copy.dst}"

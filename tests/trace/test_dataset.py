@@ -21,7 +21,7 @@ def test_block_arrays_agree_with_counting(rec):
         expected.append([(2 if c["a"] else 1 if c else 0, c.total()) for c in held.values()])
     data = rec.trace.to_xarray().sel(pool="gpu")
     assert np.array_equal(np.stack([data.block_state, data.references], -1), expected)
-    for code, state in enumerate(data.block_state.flag_meanings.split()):
+    for code, state in enumerate(data.state.values):
         assert np.array_equal(data.occupancy.sel(state=state), (data.block_state == code).sum("block"))
 
 
@@ -30,6 +30,8 @@ def test_a_real_run_adds_up(saved):
     data = trace.to_xarray()
     assert (data.occupancy.sum("state") == data.capacity).all()
     assert (data.block_state.sel(pool="device", block=slice(12, None)) == -1).all()
+    for code, state in enumerate(data.state.values):
+        assert data.occupancy.sel(state=state, drop=True).equals((data.block_state == code).sum("block"))
     assert data.hit_tokens.sel(request="alice-again").to_series().to_dict() == {"device": 8, "host": 12}
     offloaded = sum(len(copy.src_slots) for _, copy in trace.events("copy") if copy.dst == "host")
     route = data.sel(route="device -> host")
@@ -60,6 +62,7 @@ def test_a_log_without_steps_or_tables_is_sampled_by_event(lines, write):
     assert (data.step_unit, data.step.values.tolist()) == ("event", list(range(8)))
     assert data.block_table.sel(step=7, request="ré").values.tolist() == [[1], [0]]
     assert data.transfer_slots.sel(route="cpu -> gpu").values.tolist() == [0] * 6 + [2, 0]
+    assert data.occupancy.sel(state="in flight", pool="gpu").values.tolist() == [0] * 6 + [1, 1]
     assert np.isnan(data.transfer_bytes.sel(step=6)).all()
 
 
@@ -76,5 +79,5 @@ def test_a_huge_dataset_is_refused_and_its_chart_is_not(rec):
     with pytest.raises(ValueError, match=r"GiB.*steps=slice\(0, 9\)"):
         rec.trace.to_xarray()
     last = rec.trace.to_xarray(slice(999, None))
-    assert last.occupancy.sel(pool="big").values.tolist() == [[999_999, 0, 0, 1]]
+    assert last.occupancy.sel(pool="big").values.tolist() == [[999_999, 0, 0, 0, 1]]
     assert max(len(bar.x) for bar in rec.trace.plot.occupancy().data) <= 400
