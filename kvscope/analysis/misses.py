@@ -154,14 +154,12 @@ class _Inquiry:
     def _whole_blocks(self, position: int, span: str) -> Cause:
         if position >= len(self.rivals.tokens) - 1:
             return Cause("complete", f"the last token must be computed, and {span} was not reused in part")
-        cause = self.parting(position)
-        line = Line(f"{span} matches only in part, and was not reused in part")
-        return cause._replace(lines=(*cause.lines, line))
+        return _in_part(self.parting(position), span)
 
     def _passed_over(self, hit: int, node: Node) -> Cause:
         if node.matched < node.end and any(rival.shared > node.matched for rival in self.earlier):
             # Only part of it fits. The block that would have fitted whole is the one to explain.
-            return self._missing(node.matched)
+            return _in_part(self._missing(node.matched), f"the cached block of {self._span(node)}")
         if node.matched < node.end or node.end == len(self.rivals.tokens):
             return self._whole_blocks(node.matched, f"the cached block of {self._span(node)}")
         lines = tuple(self._cite(index, f"that KV is stored in {pool}") for pool, index in node.pools.items())
@@ -188,7 +186,9 @@ class _Inquiry:
         name = quoted(rival.name)
         agree = f"{name} has the same first {count(rival.shared, 'token')}"
         if rival.name == self.rivals.request.request:
-            agree = f"it was preempted after {count(rival.computed, 'position')}"
+            agree = f"it had computed {count(rival.computed, 'position')} when it was preempted"
+            if rival.computed <= hit:
+                return Cause("not-computed", agree, other=rival.name)
         if rival.computed <= hit:
             text = f"{agree}, but {'never' if rival.finished else 'had not yet'} computed position {hit}"
             return Cause("not-computed", text, self._stored_later(hit), rival.name)
@@ -228,6 +228,12 @@ class _Inquiry:
 
     def _cite(self, index: int, text: str) -> Line:
         return cite(self.log, index, self.log[index], text)
+
+
+def _in_part(cause: Cause, span: str) -> Cause:
+    return cause._replace(
+        lines=(*cause.lines, Line(f"{span} matches only in part, and was not reused in part"))
+    )
 
 
 def _purpose(evict: Evict) -> str:

@@ -50,6 +50,7 @@ def follow(log: EventLog, where: Whereabouts, place: Place, last: int) -> Trail:
     """The trail of `place` as of event `last`. Each slot on it starts a side trail, to its previous owner."""
     main = Trail(place, ended=place.slot == -1)
     sides: list[Trail] = []
+    joins: list[tuple[Trail, Trail]] = []
     for index, event in log.backwards(last):
         if not isinstance(event, (Write, Copy, Alloc, Adopt, Hold)):
             continue
@@ -58,6 +59,7 @@ def follow(log: EventLog, where: Whereabouts, place: Place, last: int) -> Trail:
         # Side trails go on past an alloc, since it leaves the old bytes where they are.
         if not isinstance(event, (Alloc, Hold)):
             sides = [side for side in sides if not (side.meet(index, event, where) and side.ended)]
+            sides = _join(sides, joins)
         if main.ended or (isinstance(event, Hold) and event.holder != where.request):
             continue
         place = main.place
@@ -66,7 +68,18 @@ def follow(log: EventLog, where: Whereabouts, place: Place, last: int) -> Trail:
             source = main.place if isinstance(event, Copy) else None
             main.stages.append(Stage(index, event, place, source, before))
             sides += filter(None, [before])
+    for side, leader in reversed(joins):
+        side.write = leader.write
     return main
+
+
+def _join(sides: list[Trail], joins: list[tuple[Trail, Trail]]) -> list[Trail]:
+    """Trails that meet end alike, so one goes on for all. Else KV that moves often costs quadratic time."""
+    leaders: dict[Place, Trail] = {}
+    for side in sides:
+        if leaders.setdefault(side.place, side) is not side:
+            joins.append((side, leaders[side.place]))
+    return list(leaders.values())
 
 
 def _source(copy: Copy, place: Place, pools: dict[str, Pool]) -> Place | None:

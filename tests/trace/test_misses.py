@@ -98,6 +98,14 @@ def test_each_lookup_of_a_preempted_request_can_be_asked_about(cached):
     assert (first.cause, first.length) == ("first", 5)
 
 
+def test_a_request_preempted_in_its_prefill_reuses_all_that_it_had(cached):
+    cached.request("bob", [6, 7, 8, 9])
+    cached.write("gpu", "bob", 0, [8, 9])
+    cached.preempt("bob")
+    cached.lookup("bob", hits={"gpu": 2})
+    assert "it had computed 2 positions when it was preempted" in str(cached.trace.why_miss("bob"))
+
+
 def test_a_request_in_the_queue_has_only_a_bound(cached):
     cached.request("bob", [1, 2, 9])
     miss = cached.trace.why_miss("bob")

@@ -166,6 +166,20 @@ def test_lineage_agrees_with_a_simulation_of_every_cell(seed):
                 assert (answer.pool, answer.slot, found) == (pool, slot, cells.get((pool, slot, layer, head)))
 
 
+def test_each_slot_of_a_long_journey_names_its_previous_owner(rec):
+    rng, content, slot, expected = random.Random(0), dict(enumerate(range(8))), 0, []
+    rec.request("a", range(8))
+    rec.write("gpu", "a", 0, range(8))
+    for _ in range(200):
+        target = rng.choice([other for other in range(12) if other != slot])
+        rec.copy("gpu", [slot], "gpu", [target])
+        expected.append(content.get(target))
+        content[target], slot = content[slot], target
+    rec.read("gpu", "a", 0, [slot])
+    hops = rec.trace.why("a", 0).hops
+    assert [hop.previous and hop.previous.position for hop in hops] == [*reversed(expected), None]
+
+
 def test_holders_say_since_when_and_from_where(rec):
     rec.request("a", [1])
     assert "never been held" in str(rec.trace.holders("gpu", 2))
