@@ -1,0 +1,65 @@
+"""Known bugs, reproduced in kvscope's engine: each is a small workload and a small override of a part."""
+
+import re
+from typing import Any
+
+from kvscope.cases import onboard_race, partial_reuse_race
+from kvscope.cases.case import Catalog
+from kvscope.cases.diffs import Diff, compare
+from kvscope.engine.engine import Engine
+from kvscope.engine.models import language
+from kvscope.engine.models.builtin import WordTokenizer
+from kvscope.engine.models.model import BUILTIN
+from kvscope.engine.replies import SideBySide, reply_tokens
+from kvscope.log import events
+from kvscope.trace import Trace
+
+__all__ = ["CASES", "diff", "replies", "run", "start"]
+
+CASES = Catalog({case.name: case for case in (onboard_race.CASE, partial_reuse_race.CASE)})
+"""The cases by name. It prints as a list of them and their variants."""
+
+_SECRET = re.compile(re.escape(language.SECRET).replace(re.escape("{}"), r"(\w+ \w+)"), re.IGNORECASE)
+
+
+def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Engine:
+    """A live engine with the case's requests queued, and no step taken.
+
+    `engine_options` go to `Engine` and win over the case's own; `parts=[...]` replaces the variant's parts.
+    """
+    case = CASES[name]
+    chosen = case.variant(variant)
+    options = {"parts": chosen.parts, **case.options, **chosen.options, **engine_options}
+    engine = Engine(seed=seed, **options)
+    for request, prompt in case.prompts.items():
+        engine.submit(prompt, name=request, max_tokens=7)  # the length of a right reply
+    return engine
+
+
+def run(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Trace:
+    """Run a case to its end. On a CPU, `seed` chooses among the orders that the streams' waits allow."""
+    with start(name, variant, seed, **engine_options) as engine:
+        engine.run()
+    return engine.trace
+
+
+def replies(run: Trace | Engine) -> SideBySide:
+    """What the built-in model said to each request, next to what its prompt calls for."""
+    trace = run.trace if isinstance(run, Engine) else run
+    config = next((event for event in trace if isinstance(event, events.Config)), None)
+    if config is None or config.source != "kvscope" or config.settings.get("model") != BUILTIN:
+        raise ValueError("the right replies are known only for a run of kvscope's built-in model")
+    decode, said = WordTokenizer().decode, reply_tokens(trace)
+    rows = {}
+    for event in trace:
+        if isinstance(event, events.Request):
+            secret = _SECRET.search(decode(event.tokens))
+            expected = language.secret_answer(secret[1]) if secret else language.NO_ANSWER
+            rows[event.request] = (expected, decode(said[event.request]))
+    return SideBySide(("expected", "got"), rows)
+
+
+def diff(name: str, variant: str = "broken") -> Diff:
+    """The source of the methods that a variant overrides, against the correct engine's."""
+    case = CASES[name]
+    return compare(case, case.variant(variant))

@@ -1,0 +1,46 @@
+"""What a case is made of: a workload, and variants that each replace some of the engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvscope.analysis.words import listing
+
+
+@dataclass(frozen=True)
+class Variant:
+    summary: str
+    parts: tuple[type, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that differ from the case's."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    summary: str
+    report: str
+    """The public report whose mechanism the case reproduces."""
+    prompts: Mapping[str, str]
+    """By the request's name, in order of arrival."""
+    options: Mapping[str, Any]
+    variants: Mapping[str, Variant]
+
+    def variant(self, name: str) -> Variant:
+        if name not in self.variants:
+            choices = listing(self.variants, len(self.variants))
+            raise ValueError(f"{self.name} has no variant {name!r}; its variants are {choices}")
+        return self.variants[name]
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.variants))
+        variants = [f"{name:<{width}}  {variant.summary}" for name, variant in self.variants.items()]
+        return "\n  ".join([f"{self.name}: {self.summary}", *variants])
+
+
+class Catalog(dict[str, Case]):
+    def __missing__(self, name: str) -> Case:
+        raise ValueError(f"there is no case {name!r}; the cases are {listing(self, len(self))}")
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.values()))
