@@ -13,7 +13,7 @@ import torch
 
 from kvscope import live
 from kvscope.engine.assembly import Parts, choose_device, resolve_parts
-from kvscope.engine.intake import Intake, Prompt, is_one_prompt
+from kvscope.engine.intake import Intake, Prompt, as_batch
 from kvscope.engine.interrupts import uninterrupted
 from kvscope.engine.models import load_model
 from kvscope.engine.request import Request
@@ -55,6 +55,7 @@ class Engine:
         self.breakpoints = Breakpoints(self.trace)
         self.steps = 0
         self.closed = False
+        self._failure: str | None = None
         self._intake = Intake(self.model, self.settings, self.recorder)
         self._lock = threading.RLock()  # a view may step the engine from another thread
 
@@ -97,8 +98,7 @@ class Engine:
         **sampling: Any,
     ) -> list[Request]:
         """Submit prompts, and step until they have all finished."""
-        batch: Any = prompts if isinstance(prompts, str) else list(prompts)
-        batch = [batch] if is_one_prompt(batch) else batch
+        batch = as_batch(prompts)
         if names is not None and (isinstance(names, str) or len(names) != len(batch)):
             raise ValueError(
                 f"names must be a list with one name a prompt, and there are {len(batch)} prompts"
@@ -117,18 +117,23 @@ class Engine:
     def step(self) -> list[Request]:
         """Schedule a batch and run the model on it once. Returns the requests that finished."""
         with self._operation():
-            finished = self._step() if self.busy else []
-        self.breakpoints.pause_if_hit()
+            self._check_usable()
+            try:
+                finished = self._step() if self.busy else []
+            except BaseException as error:
+                # Half a step can leave blocks in the tree whose KV was never written, so none may follow it.
+                self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
+                self.recorder.emit(events.Error(self._failure))
+                raise
+        with self._lock, uninterrupted():
+            self.breakpoints.pause_if_hit()
         return finished
 
     def abort(self, request: Request | str) -> None:
         """Stop a request, or the one of that name. One that has finished is left as it is."""
-        if isinstance(request, Request) and request.finished:
-            return
-        target = self._unfinished(request)
         with self._operation():
-            if not target.finished:
-                self.parts.scheduler.finish(target, "abort")
+            if not self._has_finished(request):
+                self.parts.scheduler.finish(self._unfinished(request), "abort")
 
     def values(
         self, request: Request | str | None = None, *, block: int | None = None, pool: str = "device"
@@ -146,8 +151,8 @@ class Engine:
 
     def close(self) -> None:
         """Abort what is left, wait for every copy, and end the trace. Only then can leaks be checked."""
-        if not self.closed:
-            with self._operation():
+        with self._operation():
+            if not self.closed:
                 for request in self.requests:
                     self.parts.scheduler.finish(request, "abort")
                 for stream in STREAMS:
@@ -163,7 +168,8 @@ class Engine:
 
     def __repr__(self) -> str:
         pools = f"{self.settings.device_blocks} device and {self.settings.host_blocks} host blocks"
-        return f"<Engine {self.model.name} on {self.device}, {pools} of {self.settings.block_size}, {self.steps} steps>"
+        pools += f" of {self.settings.block_size}"
+        return f"<Engine {self.model.name} on {self.device}, {pools}, {self.steps} steps>"
 
     def _step(self) -> list[Request]:
         parts = self.parts
@@ -196,10 +202,22 @@ class Engine:
     def _submit(
         self, prompts: Sequence[Prompt], names: Sequence[str | None], identity: Any, sampling: dict[str, Any]
     ) -> list[Request]:
-        with self._operation(record_errors=False):
+        with self._operation():
+            self._check_usable()
             requests = self._intake.make(prompts, names, identity, sampling)
             self.parts.scheduler.waiting.extend(requests)
         return requests
+
+    def _check_usable(self) -> None:
+        if self.closed:
+            raise RuntimeError("this engine is closed; build a new one")
+        if self._failure:
+            raise RuntimeError(f"step {self.steps} was cut short, so build a new engine ({self._failure})")
+
+    def _has_finished(self, request: Request | str) -> bool:
+        if isinstance(request, Request):
+            return request.finished
+        return request in self._intake.names and all(other.name != request for other in self.requests)
 
     def _unfinished(self, wanted: Request | str) -> Request:
         for request in self.requests:
@@ -208,17 +226,10 @@ class Engine:
         raise LookupError(f"this engine has no unfinished request {getattr(wanted, 'name', wanted)!r}")
 
     @contextmanager
-    def _operation(self, *, record_errors: bool = True) -> Iterator[None]:
+    def _operation(self) -> Iterator[None]:
         """A change of state: one at a time, never half done for a Ctrl-C, and then shown to any view."""
-        if self.closed:
-            raise RuntimeError("this engine is closed; build a new one")
         try:
             with self._lock, uninterrupted(), torch.inference_mode():
-                try:
-                    yield
-                except Exception as error:
-                    if record_errors:
-                        self.recorder.emit(events.Error(f"{type(error).__name__}: {error}"))
-                    raise
+                yield
         finally:
             live.announce(self)

@@ -2,7 +2,8 @@
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -17,12 +18,13 @@ from kvscope.trace import Recorder
 Prompt = str | Chat | Sequence[int]
 
 
-def is_one_prompt(prompts: Any) -> bool:
-    """Whether this is a string, a chat or a token list, and not a list of those."""
-    if isinstance(prompts, str):
-        return True
-    first = prompts[0] if prompts else ""
-    return isinstance(first, Mapping | int) or getattr(first, "ndim", None) == 0
+def as_batch(prompts: Any) -> list[Any]:
+    """A list of prompts, from one prompt or from many."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts)
+    first = batch[0] if batch else ""
+    return [batch] if isinstance(first, Mapping | int) or getattr(first, "ndim", None) == 0 else batch
 
 
 class Intake:
@@ -30,7 +32,7 @@ class Intake:
         self._model = model
         self._settings = settings
         self._recorder = recorder
-        self._names = {events.CACHE}
+        self.names: set[str] = set()
         self._known_tokens: set[int] = set()
 
     def make(
@@ -40,15 +42,16 @@ class Intake:
         sampling = parse(Sampling, options)
         identity = _plain_identity(identity)
         requests: dict[str, Request] = {}
+        chosen = [name for name in names if name is not None]
         for prompt, name in zip(prompts, names, strict=True):
-            number = len(self._names) - 1 + len(requests)
+            number = len(self.names) + len(requests)
             if name is None:
                 name = f"r{number}"
-                while name in self._names or name in names:
+                while name in self.names or name in chosen:
                     name += "'"
             if not isinstance(name, str) or not name or not name.isprintable():
                 raise ValueError(f"a request's name must be printable text, got {name!r}")
-            if name in self._names or name in requests:
+            if name in self.names or name in requests or name == events.CACHE:
                 raise ValueError(f"the name {name!r} is taken; each request needs its own")
             tokens = self._tokens(prompt)
             self._check_fit(len(tokens), sampling.max_tokens)
@@ -59,7 +62,7 @@ class Intake:
                 )
             requests[name] = Request(name, tokens, own, identity, self._model.tokenizer.decode)
         for request in requests.values():
-            self._names.add(request.name)
+            self.names.add(request.name)
             self.describe(request.prompt)
             sampled = msgspec.to_builtins(request.sampling)
             self._recorder.emit(
@@ -75,16 +78,10 @@ class Intake:
             self._recorder.emit(events.Vocab(new, [self._model.tokenizer.piece(token) for token in new]))
 
     def _tokens(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str) or (
-            isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping)
-        ):
+        is_chat = isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)
+        if isinstance(prompt, str) or is_chat:
             prompt = self._model.tokenizer.encode(prompt)
-        try:
-            tokens = list(map(operator.index, prompt))
-        except TypeError:
-            raise TypeError(
-                f"a prompt is a string, a chat or a list of token ids, got {prompt!r:.80}"
-            ) from None
+        tokens = _token_list(prompt)
         if not tokens:
             raise ValueError("the prompt is empty")
         size = self._model.network.vocab_size
@@ -103,9 +100,16 @@ class Intake:
         size, blocks = self._settings.block_size, self._settings.device_blocks
         if positions > size * blocks:
             raise ValueError(
-                f"{asked} needs {-(-positions // size):,} blocks of {size}, and the device pool has {blocks:,}: "
-                "raise device_blocks, lower max_tokens or shorten the prompt"
+                f"{asked} needs {-(-positions // size):,} blocks of {size}, and the device pool has "
+                f"{blocks:,}: raise device_blocks, lower max_tokens or shorten the prompt"
             )
+
+
+def _token_list(prompt: Any) -> list[int]:
+    if not isinstance(prompt, bytes | Mapping | Set):
+        with suppress(TypeError):
+            return list(map(operator.index, prompt))
+    raise TypeError(f"a prompt is a string, a chat or a list of token ids, got {prompt!r:.80}")
 
 
 def _plain_identity(identity: Any) -> dict[str, Any]:

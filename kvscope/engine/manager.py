@@ -30,7 +30,7 @@ class CacheManager:
         return request.cache_key
 
     def admit(self, request: Request) -> bool:
-        """Give a request blocks for all its tokens, reusing what is cached. Changes nothing if they don't fit."""
+        """Give a request blocks for all its tokens, reusing cached ones. If they don't fit, do nothing."""
         # The last token is always computed: its logits choose the next one.
         match = self.tiers.tree.match(self.key(request), request.sequence[:-1])
         shared = [node.blocks[DEVICE] for node in match.nodes if DEVICE in node.blocks]

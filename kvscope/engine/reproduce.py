@@ -24,17 +24,21 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
         recipe["parts"] = [_find_part(name) for name in recipe.get("parts", ())]
     engine = Engine(**recipe)
     engine.parts.streams.script = {(e.step, e.event) for e in trace if isinstance(e, events.Sync) and e.poll}
+    failed = {event.step for event in trace if isinstance(event, events.Error)}
     for event in trace:
         if isinstance(event, events.Request):
             engine.submit(event.tokens, name=event.request, identity=event.identity, **event.options)
         elif isinstance(event, events.Step):
             if engine.steps == steps:
                 break
-            engine.step()
+            try:
+                engine.step()
+            except Exception:
+                if event.step not in failed:
+                    raise
+                break  # as the recorded run did: its error is in the new trace too
         elif isinstance(event, events.Finish) and event.reason == "abort":
-            # With other settings it may have finished by now.
-            if any(request.name == event.request for request in engine.requests):
-                engine.abort(event.request)
+            engine.abort(event.request)
         elif isinstance(event, events.End):
             engine.close()
     engine.parts.streams.script = None
@@ -53,6 +57,5 @@ def _find_part(name: str) -> type:
 
 def _subclasses(*bases: type) -> Iterator[type]:
     for base in bases:
-        for subclass in base.__subclasses__():
-            yield subclass
-            yield from _subclasses(subclass)
+        yield from base.__subclasses__()
+        yield from _subclasses(*base.__subclasses__())

@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-Positive = Annotated[int, Meta(ge=1)]
+from kvscope.log.events import MAX_BLOCKS, Size
+
+Positive = Annotated[int, Meta(ge=1, le=MAX_BLOCKS)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 T = TypeVar("T", bound=Struct)
 
 
@@ -13,9 +16,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     """All that shapes a run. A trace records it, so that the run can be repeated."""
 
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
-    block_size: Positive = 16
+    block_size: Size = 16
     device_blocks: Positive = 64
-    host_blocks: Annotated[int, Meta(ge=0)] = 256
+    host_blocks: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 256
     layout: str = "NHD"
     host_layout: str = "NHD"
     write_policy: Literal["write-back", "write-through"] = "write-back"
@@ -25,7 +28,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_batch_tokens: Positive = 2048
     graphs: bool = True
     digests: bool = True
-    seed: int = 0
+    seed: Seed = 0
     delay: Literal["compute", "offload", "onboard"] | None = None
 
 
@@ -33,7 +36,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     max_tokens: Positive = 32
     temperature: Annotated[float, Meta(ge=0, le=1e4)] = 0.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: Seed | None = None
     ignore_eos: bool = False
 
 

@@ -1,4 +1,4 @@
-"""The byte shadow: a digest of each slot when it is written, and when it is first read after a hit or a move."""
+"""The byte shadow: a slot's digest when it is written, and when it is first read after a hit or a move."""
 
 from collections.abc import Callable
 from itertools import count, islice
@@ -34,8 +34,8 @@ class ByteShadow:
         for request, positions in inherited.items():
             read = whole.get(request.name)
             if read is None:  # with windows, no one attention call reads all that the digest does
-                read = events.Read(DEVICE, request.name, 0, None, COMPUTE, accesses[0].launch)
-                read.length, read.row = positions.stop, request.row
+                read = events.Read(DEVICE, request.name, 0, length=positions.stop, row=request.row)
+                read.stream, read.launch = COMPUTE, accesses[0].launch
                 accesses.append(read)
             slots = [request.blocks[p // size] * size + p % size for p in positions]
             covered.append((read, positions.start, slots))

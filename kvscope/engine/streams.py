@@ -112,12 +112,12 @@ class Streams:
 
     def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """Numbers as a device tensor, without blocking. Call it within `backend.on`."""
-        staged = torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
+        staged = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=self.device.type == "cuda")
         return staged.to(self.device, non_blocking=True)
 
     def staging(self, size: int) -> torch.Tensor:
         """A host buffer of integers that a stream can copy to or from without blocking."""
-        return torch.empty(size, dtype=torch.int64, pin_memory=self.device.type == "cuda")
+        return torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=self.device.type == "cuda")
 
     def _is_done(self, event: Event) -> bool:
         if self.script is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
-from os.path import commonprefix
+from itertools import count, takewhile
+from operator import eq
 from typing import NamedTuple
 
 Tokens = tuple[int, ...]
@@ -30,7 +30,7 @@ class Node:
         best, longest = None, 0
         at = bisect_left(self.order, tokens)
         for neighbour in self.order[max(at - 1, 0) : at + 1]:
-            shared = len(commonprefix([neighbour, tokens]))  # type: ignore[type-var]
+            shared = sum(takewhile(bool, map(eq, neighbour, tokens)))
             if shared > longest:
                 best, longest = self.children[neighbour], shared
         return best, longest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,15 +26,16 @@ def request_values(cache: Cache, request: Request, tokenizer: Tokenizer) -> xarr
 def block_values(cache: Cache, pool: str, block: Any) -> xarray.Dataset:
     if pool not in cache.pages:
         raise LookupError(f"there is no pool {pool!r}; this engine has {' and '.join(cache.pages)}")
-    if block not in range(cache.pages[pool].sizes.block):
+    if not isinstance(block, Integral) or int(block) not in range(cache.pages[pool].sizes.block):
         raise IndexError(f"the {pool} pool has blocks 0-{cache.pages[pool].sizes.block - 1}, not {block!r}")
-    return _gather(cache, pool, list(range(block * cache.block_size, (block + 1) * cache.block_size)))
+    first = int(block) * cache.block_size
+    return _gather(cache, pool, list(range(first, first + cache.block_size)))
 
 
 def _gather(cache: Cache, pool: str, slots: list[int]) -> xarray.Dataset:
     import xarray  # half a second, which a run that inspects nothing should not pay
 
-    index = torch.tensor(slots, dtype=torch.int64)
+    index = torch.tensor(slots, dtype=torch.int64, device="cpu")
     found = cache.pages[pool].logical[:, :, index // cache.block_size, index % cache.block_size]
     key, value = found.float().cpu().numpy().swapaxes(0, 1)
     dims = ("layer", "token", "head", "dim")
