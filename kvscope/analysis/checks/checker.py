@@ -1,11 +1,12 @@
 """The entry point: a log in, a report out, a piece at a time if the log is live."""
 
+import gc
 import threading
 
 from kvscope.analysis.checks import coverage
 from kvscope.analysis.checks.report import Report
 from kvscope.analysis.checks.state import State
-from kvscope.log.store import EventLog
+from kvscope.log.store import CHUNK_EVENTS, EventLog
 
 
 class Checker:
@@ -21,7 +22,19 @@ class Checker:
         with self._lock:
             # An interrupt may leave an event half applied. The next call then starts afresh.
             state, self._state = self._state or State(self.log), None
-            state.advance(len(self.log))
+            _advance(state, len(self.log))
             self._state = state
             findings = state.ledger.findings()
             return Report(findings, coverage.not_observed(state), coverage.summary(state, len(findings)))
+
+
+def _advance(state: State, stop: int) -> None:
+    # Shadows are many small objects that stay. Sweeping them over and over would nearly double a long check.
+    pause = stop - state.events > CHUNK_EVENTS and gc.isenabled()
+    try:
+        if pause:
+            gc.disable()
+        state.advance(stop)
+    finally:
+        if pause:
+            gc.enable()
