@@ -52,6 +52,16 @@ def test_races_of_other_lines_or_streams_are_other_causes():
     assert outline(log.report().findings) == [("race", 0)] * 4
 
 
+def test_one_line_that_copies_for_two_reasons_lacks_one_wait():
+    log = Log()
+    log.alloc("a", 0, 1, 2)
+    log.alloc("a", 0, 1, 2, pool="cpu")
+    for block, source in enumerate(["gpu", "cpu"]):
+        log.copy("gpu", slots(block), "cpu", slots(block), stream="out", reason="write-back", at="tiers.py:1")
+        log.copy(source, slots(2), "gpu", slots(block), stream="in", at="tiers.py:2")
+    assert log.only().message == "in may overwrite gpu block 0 before the write-back copy on out has read it"
+
+
 def test_the_same_lines_on_another_rank_are_a_repeat():
     log = Log()
     for rank in range(3):

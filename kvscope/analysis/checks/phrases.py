@@ -6,11 +6,6 @@ from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.shadows import Block, Facts
 from kvscope.analysis.checks.sites import quoted, who
 from kvscope.analysis.words import listing, numbered
-from kvscope.log.events import Copy, Event
-
-
-def noun(event: Event) -> str:
-    return f"{event.reason} copy" if isinstance(event, Copy) and event.reason else event.op
 
 
 def holders(block: Block) -> str:

@@ -1,10 +1,11 @@
 """`race`: two unordered accesses to one slot, layer and head, of which one or both write."""
 
+from collections.abc import Hashable
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger
 from kvscope.analysis.checks.findings import Finding
-from kvscope.analysis.checks.phrases import held, noun
+from kvscope.analysis.checks.phrases import held
 from kvscope.analysis.checks.shadows import Block, Shadow, Stamps, suspect
 from kvscope.analysis.checks.sites import actor, quoted
 from kvscope.analysis.ordering import Clock, Ordering, lane_of
@@ -33,7 +34,8 @@ class Races:
         self.streams: set[str] = set()
         self._clock: Clock = {}
         self._issuer: tuple[str | None, int] | None = None
-        self._causes: dict[tuple[int, str], Cause] = {}  # by an access, and the lane it is unordered with
+        self._at: str | None = None
+        self._causes: dict[Hashable, Cause] = {}
         self._records: dict[str, tuple[int, str]] = {}  # by lane
         # By the lane waited for (None if the event had no record), then by the lane that waited.
         self._waits: dict[str | None, dict[str, tuple[int, int, Wait | Sync]]] = {}
@@ -51,7 +53,7 @@ class Races:
 
     def issue(self, index: int, event: Access | Copy) -> None:
         """Begin an access."""
-        issuer = (event.stream, event.rank)
+        issuer, self._at = (event.stream, event.rank), event.at
         if issuer == self._issuer:  # nothing has come between, so only the lane's own entry moves
             self._clock[self.lane] = index
             return
@@ -99,18 +101,22 @@ class Races:
                 continue
             roles = [(earlier_role, earlier), (role, index)]
             offsets = [offset for offset in range(low, high) if row[offset] == earlier]
-            # One wait mends all races of an access with one lane.
-            ends = (earlier, self.lane), (index, lane)
+            # One wait mends all races of an access with one lane, and those of a line whatever it is copying.
+            waits: list[Hashable] = [(earlier, self.lane), (index, lane)]
+            if self._at:
+                waits.append(
+                    (self.ledger.sites.source(earlier), earlier_role, block.pool, self.lane, self._at)
+                )
             cause = self.ledger.file(
                 "race",
                 roles,
                 partial(self._word, roles, lane, block, shadow, offsets),
                 context=block.context(),
                 flavour=(earlier_role, role),
-                under=self._causes.get(ends[0]) or self._causes.get(ends[1]),
+                under=next(filter(None, map(self._causes.get, waits)), None),
             )
-            for end in ends:
-                self._causes.setdefault(end, cause)
+            for wait in waits:
+                self._causes.setdefault(wait, cause)
             facts = shadow.facts if earlier > block.taken else shadow.former or shadow.facts
             suspect(facts[offsets[0] : offsets[-1] + 1], offsets[0], "corrupt-bytes", cause)
         return cause
@@ -122,19 +128,21 @@ class Races:
         first, second = self.ledger.sites.log[earlier], self.ledger.sites.log[index]
         assert isinstance(first, Access | Copy)
         assert isinstance(second, Access | Copy)
-        one, other, what = actor(first.stream, first.rank), actor(second.stream, second.rank), noun(first)
+        one, other, what = actor(first.stream, first.rank), actor(second.stream, second.rank), first.op
+        reason = first.reason if isinstance(first, Copy) else None
+        rival = f"the {f'{reason} ' if reason else ''}{what}{'' if reason == one else f' on {one}'}"
         same_life = earlier > block.taken
         details = []
         if earlier_role == "read":
-            message = f"{other} may overwrite {block} before the {what} on {one} has read it"
+            message = f"{other} may overwrite {block} before {rival} has read it"
             if content := held(shadow.facts if same_life else shadow.former, offsets):
                 details.append(f"That {what} is meant to find {content}, and may get the new bytes instead.")
         elif role == "read":
-            message = f"{other} may read {block} before the {what} on {one} lands"
+            message = f"{other} may read {block} before {rival} lands"
             if same_life and (content := held(shadow.former, offsets)):
                 details.append(f"Until the {what} lands, block {block.number} holds {content}.")
         else:
-            message = f"{other} may write {block} before the {what} on {one} lands, and be overwritten by it"
+            message = f"{other} may write {block} before {rival} lands, and be overwritten by it"
         if not same_life:
             details.append(f"The block was freed and taken again while that {what} could still be in flight.")
         verb = "sync with" if second.stream is None else "wait for"
