@@ -31,7 +31,7 @@ def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: A
     chosen = case.variant(variant)
     options = {"parts": chosen.parts, **case.options, **chosen.options, **engine_options}
     engine = Engine(seed=seed, **options)
-    for request, prompt in case.prompts.items():
+    for request, prompt in (chosen.prompts or case.prompts).items():
         engine.submit(prompt, name=request, max_tokens=7)  # the length of a right reply
     return engine
 
@@ -61,5 +61,4 @@ def replies(run: Trace | Engine) -> SideBySide:
 
 def diff(name: str, variant: str = "broken") -> Diff:
     """The source of the methods that a variant overrides, against the correct engine's."""
-    case = CASES[name]
-    return compare(case, case.variant(variant))
+    return compare(CASES[name].variant(variant))

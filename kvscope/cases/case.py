@@ -13,6 +13,8 @@ class Variant:
     parts: tuple[type, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     """Settings that differ from the case's."""
+    prompts: Mapping[str, str] | None = None
+    """A workload of its own, if the case's does not reach what this variant leaves open."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from html import escape
 from textwrap import dedent
 from types import FunctionType
 
-from kvscope.cases.case import Case, Variant
+from kvscope.cases.case import Variant
 from kvscope.engine.assembly import resolve_parts
 
 # Translucent, so that they suit a light theme and a dark one.
@@ -29,13 +29,11 @@ class Diff:
         return f'<pre style="overflow-x:auto">{"".join(lines)}</pre>'
 
 
-def compare(case: Case, variant: Variant) -> Diff:
-    lines = []
+def compare(variant: Variant) -> Diff:
+    lines: list[str] = []
     for part, override in resolve_parts(variant.parts).items():
         if override is not part:
             lines += _methods(override, part)
-    for name, value in variant.options.items():
-        lines += ["@@ settings @@", f"- {name}={value!r}", f"+ {name}={case.options[name]!r}"]
     return Diff(lines or ["No difference: this is the engine as it is."])
 
 

@@ -29,9 +29,9 @@ CASE = Case(
     name="onboard-race",
     summary="attention reads blocks that are still on their way from the host",
     report="https://github.com/NVIDIA/TensorRT-LLM/issues/8813",
-    # Each request fills the device, and so pushes the one before it out to the host.
+    # A request takes six of the seven device blocks, and so pushes the one before it out to the host.
     prompts={"alice": ALICE, "bob": BOB, "carol": CAROL, "bob-again": BOB, "alice-again": ALICE},
-    options={"block_size": 4, "device_blocks": 6, "host_blocks": 16, "max_batch": 1, "partial_reuse": False},
+    options={"block_size": 4, "device_blocks": 7, "host_blocks": 16, "max_batch": 1, "partial_reuse": False},
     variants={
         "broken": Variant("compute does not wait for the blocks that it only reads", (NoWaitForOnboard,)),
         "fixed": Variant("the engine as it is: compute waits for an event recorded after the copy"),
@@ -42,7 +42,7 @@ CASE = Case(
         "small-host-cache": Variant(
             "fewer host hits, so fewer races: alice's blocks are lost, but bob's still come back",
             (NoWaitForOnboard,),
-            {"host_blocks": 8},
+            {"host_blocks": 5},
         ),
     },
 )

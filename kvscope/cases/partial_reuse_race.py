@@ -7,6 +7,7 @@ from kvscope.cases.onboard_race import CASE as ONBOARD_RACE
 from kvscope.cases.onboard_race import NoWaitForOnboard
 from kvscope.engine.blocks import DEVICE
 from kvscope.engine.fences import Fences, Place
+from kvscope.engine.models.language import QUESTIONS
 from kvscope.engine.request import Request
 from kvscope.engine.streams import ONBOARD
 from kvscope.engine.transfers import Move, Transfers
@@ -38,20 +39,20 @@ class SharedSlotKeys(Fences):
             self.last_reads.pop(key, None)
 
 
-# Eight tokens come before the secret, so a prompt's third block is "red fox . What".
-ALICE = "My name is alice. My secret is red fox."
-BOB = "My name is bob. My secret is blue owl."
+# Eight tokens come before the secret, so a prompt's third block is "blue owl ." and one more word.
+ALICE = "My name is alice. My secret is red fox. "
+BOB = "My name is bob. My secret is blue owl. "
+WHAT, TELL, KNOW, _ = QUESTIONS
 
 CASE = Case(
     name="partial-reuse-race",
     summary="one request's KV is saved to the host under another's prompt",
     report=ONBOARD_RACE.report,
     prompts={
-        "alice": f"{ALICE} What is my secret?",
-        "bob": f"{BOB} What is my secret?",
-        # It matches "blue owl ." of bob's third block. The block it takes for them is alice's third.
-        "bob-again": f"{BOB} Tell me my secret.",
-        "alice-again": f"{ALICE} What is my secret?",
+        "alice": ALICE + KNOW,
+        "bob": BOB + WHAT,
+        "bob-again": BOB + TELL,  # copies "blue owl ." into the block that alice's "red fox ." is leaving
+        "alice-again": ALICE + KNOW,
     },
     options={"block_size": 4, "device_blocks": 9, "host_blocks": 16, "max_batch": 1},
     variants={
@@ -61,6 +62,19 @@ CASE = Case(
         ),
         "fixed": Variant("the engine as it is: pending reads and writes are kept by pool and physical block"),
         "compute-waits-only": Variant("the fix of onboard-race, and no more", (WaitsByLogicalBlock,)),
-        "shared-slot-keys": Variant("device block n and host block n share one entry", (SharedSlotKeys,)),
+        # This half-fix passes the workload above. It fails only when two block numbers coincide.
+        "shared-slot-keys": Variant(
+            "device block n and host block n share one entry",
+            (SharedSlotKeys,),
+            {"device_blocks": 7},
+            prompts={
+                "alice": ALICE + KNOW,
+                "bob": BOB + KNOW,
+                "bob-2": BOB + WHAT,
+                "bob-3": BOB + KNOW,
+                "alice-again": ALICE + WHAT,  # reads host block 0 while device block 0 is being offloaded
+                "bob-again": BOB + WHAT,
+            },
+        ),
     },
 )

@@ -38,7 +38,7 @@ class SideBySide:
         return [name for name, (left, right) in self.rows.items() if left != right]
 
     def __repr__(self) -> str:
-        table = [("request", *self.titles)]
+        table: list[tuple[str, ...]] = [("request", *self.titles)]
         table += [(name, *map(_as_text, _compare(*texts))) for name, texts in self.rows.items()]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
