@@ -1,5 +1,6 @@
 """Building an engine's parts, each of which a subclass can stand in for."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -33,12 +34,14 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     kind = str(name or ("cuda" if usable else "cpu"))
     if kind == "cpu":
         return torch.device(kind)
-    if kind.partition(":")[0] != "cuda":
+    if not re.fullmatch(r"cuda(:\d+)?", kind):
         raise ValueError(f'device={kind!r} is not supported; use "cpu" or "cuda"')
     if not usable:
         raise ValueError(f'device={kind!r} needs a CUDA GPU and Triton, and one is missing; use device="cpu"')
-    index = torch.device(kind).index
-    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    index = int(kind.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device={kind!r} does not exist: the last is cuda:{torch.cuda.device_count() - 1}")
+    return torch.device("cuda", index)
 
 
 def resolve_parts(overrides: Iterable[type]) -> dict[type, type]:

@@ -228,8 +228,9 @@ class Engine:
     @contextmanager
     def _operation(self) -> Iterator[None]:
         """A change of state: one at a time, never half done for a Ctrl-C, and then shown to any view."""
+        own_dtype = torch.autocast(self.device.type, enabled=False)
         try:
-            with self._lock, uninterrupted(), torch.inference_mode():
+            with self._lock, uninterrupted(), torch.inference_mode(), own_dtype:
                 yield
         finally:
             live.announce(self)

@@ -88,6 +88,9 @@ class CpuQueues:
             launch.start = self._now()
         try:
             launch.thunks.popleft()()
+        except BaseException:
+            launch.thunks.clear()  # the rest would fail too, when the engine is closed
+            raise
         finally:
             if not launch.thunks:
                 launch.interval = (launch.start, self._now())

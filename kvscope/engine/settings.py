@@ -1,6 +1,6 @@
 """What an engine and a request can be told, and the checks on it."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -50,7 +50,8 @@ def parse(kind: type[T], given: dict[str, Any]) -> T:
         try:
             values[name] = msgspec.convert(value.item() if hasattr(value, "item") else value, hints[name])
         except (ValueError, RuntimeError) as error:
-            choices = msgspec.json.schema(hints[name]).get("enum")
+            kinds = (hints[name], *get_args(hints[name]))
+            choices = next((get_args(hint) for hint in kinds if get_origin(hint) is Literal), None)
             reason = f"choose from {', '.join(choices)}" if choices else str(error)
             raise ValueError(f"{name}={value!r} is not valid: {reason}") from None
     return kind(**values)
