@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvscope import cases as cases
+    import kvscope.cases as cases  # noqa: F401
     from kvscope.engine.engine import Engine as Engine
     from kvscope.engine.prove import prove as prove
     from kvscope.engine.reproduce import reproduce as reproduce

@@ -44,6 +44,9 @@ def serve(folder: Path, *, browser: bool = True, port: int | None = None) -> int
     # The default kernel may be spelled "python", which must mean this environment's even if it is not active.
     path = os.pathsep.join(filter(None, (str(Path(sys.executable).parent), os.environ.get("PATH"))))
     environment = {"JUPYTER_PREFER_ENV_PATH": "1", **os.environ, "PATH": path}
+    # The settings there stop JupyterLab from asking, over the first view, whether it may fetch news.
+    settings = (environment.get("JUPYTER_CONFIG_PATH"), str(files("kvscope") / "jupyter"))
+    environment["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, settings))
     if os.name == "posix":
         # Jupyter takes this process's place, so it gets Ctrl-C and `kill` itself and is never orphaned.
         os.execve(sys.executable, arguments, environment)

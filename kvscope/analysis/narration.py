@@ -53,7 +53,7 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
         case ev.Table():
             logical = numbered("logical block", range(event.start, event.start + len(event.blocks)))
             where = numbered(f"{event.pool} block", event.blocks)
-            return f"The block table of {event.request} maps {logical} to {where}, so that attention can find its KV."
+            return f"The block table of {event.request} maps {logical} to {where}, for attention to follow."
         case ev.Append():
             return f"{event.request} says {quote(state.text(event.tokens))}."
         case ev.Request():
@@ -62,7 +62,8 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             return f"{event.request} arrives with {count(len(event.tokens), 'token')}{identity}: {prompt}"
         case ev.Preempt():
             whom = "itself" if event.by == event.request else event.by or "others"
-            return f"{event.request} is preempted, because no block is left for {whom}; it will resume from what stays cached."
+            why = f"because no block is left for {whom}"
+            return f"{event.request} is preempted, {why}; it will resume from what stays cached."
         case ev.Finish():
             request = state.requests.get(event.request)
             reply = state.text(request.tokens[request.prompt :][:60]) if request else ""
@@ -73,7 +74,7 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
         case ev.Step():
             active = [request.status for request in state.requests.values() if not request.finished]
             running = active.count("running")
-            return f"A step begins, with {count(running, 'request')} running and {len(active) - running} waiting."
+            return f"A step begins with {count(running, 'request')} running, {len(active) - running} waiting."
         case ev.Pool():
             slots = count(event.block_size, "token")
             return f"The {event.pool} pool starts with {count(event.blocks, 'free block')} of {slots} each."
@@ -86,7 +87,8 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
                 + "."
             )
         case ev.Decide():
-            return f"Rank {event.rank} decides {event.what} = {json.dumps(event.value):.80} for group {event.group}."
+            value = json.dumps(event.value)
+            return f"Rank {event.rank} decides {event.what} = {value:.80} for group {event.group}."
         case ev.Group():
             return f"In group {event.group}, {numbered('rank', event.ranks)} must decide alike."
         case ev.Error():
@@ -155,9 +157,10 @@ def _order(event: ev.Record | ev.Wait | ev.Sync, change: Change, state: State) -
         who = f"The {event.stream} stream" if event.stream else "The host"
         return f"{who} records event {event.event}, a marker for its work so far that others can wait for."
     if isinstance(event, ev.Wait):
+        waits = f"The {event.stream} stream waits for {event.event}"
         if change.follows is None:
-            return f"The {event.stream} stream waits for {event.event}, which is not on record, so this orders nothing."
-        return f"The {event.stream} stream waits for {event.event}, so that it cannot overtake the work before that event."
+            return f"{waits}, which is not on record, so this orders nothing."
+        return f"{waits}, so that it cannot overtake the work before that event."
     what = event.event or f"the {event.stream} stream"
     did = f"polls {what} and finds it done" if event.poll else f"waits until {what} is done"
     landed: dict[str, list[int]] = {}
@@ -171,7 +174,7 @@ def _lookup(event: ev.Lookup, state: State) -> str:
     request = state.requests.get(event.request)
     total = f" of its {len(request.tokens):,} tokens" if request else " tokens"
     if not any(event.hits.values()):
-        return f"{event.request} is admitted and finds none{total} in the reuse tree, so it must compute them all."
+        return f"{event.request} is admitted and finds none{total} cached, so it must compute them all."
     tiers = listing(f"{tokens:,} on the {pool}" for pool, tokens in event.hits.items())
     partial = (
         f", with {event.partial_tokens} from a block that matches only in part"

@@ -42,6 +42,7 @@ class Request(Struct, array_like=True):
     tokens: list[int]
     prompt: int
     identity: dict[str, Any]
+    arrived: int  # the index of its first event
     status: str = "waiting"  # then "running", "preempted", or why it finished
     finished: bool = False
     held: int = 0
@@ -120,7 +121,9 @@ class State(Struct):
             case ev.Store() | ev.Evict():
                 self._tree(event, change)
             case ev.Request():
-                self.requests[event.request] = Request(list(event.tokens), len(event.tokens), event.identity)
+                self.requests[event.request] = Request(
+                    list(event.tokens), len(event.tokens), event.identity, self.count
+                )
                 change.requests.append(event.request)
             case ev.Vocab():
                 self.vocab.update(zip(event.tokens, event.texts, strict=True))

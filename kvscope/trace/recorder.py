@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
+from kvscope import live
 from kvscope.log import jsonl
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import OPS, Event, Step
@@ -105,6 +106,7 @@ class Recorder:
             event.at = event.at or caller()
             self._log.append(event)
             self._validated = len(self._log)
+        live.announce(self)
 
     if TYPE_CHECKING:
 

@@ -45,7 +45,8 @@ class Sites:
 
     def site(self, role: str, index: int) -> Site:
         event = self.log[index]
-        return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), event.at)
+        at = event.at or self.log.line(index)
+        return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), at)
 
     def _text(self, event: Event) -> str:
         if isinstance(event, Access):

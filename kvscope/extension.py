@@ -1,0 +1,69 @@
+"""`%load_ext kvscope`, and the `%%kvscope` cell magic."""
+
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+from IPython.display import display
+
+from kvscope import live
+from kvscope.widgets.debugger import Debugger, debug
+
+MOST_VIEWS = 4
+
+
+class _Cell:
+    """Opens a view for each engine or recorder as soon as it does something."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self.views: list[Debugger] = []
+        self.skipped = False
+        self._namespace = namespace
+        self._name = name
+
+    def on_activity(self, source: Any) -> None:
+        if any(view.trace is source.trace for view in self.views):
+            return
+        if len(self.views) == MOST_VIEWS:
+            self.skipped = True
+            return
+        self.views.append(debug(source))
+        if self._name:
+            self._namespace[self._name] = self.views[0]
+        display(self.views[-1])
+
+
+def load_ipython_extension(shell: Any) -> None:
+    @no_var_expand
+    def kvscope(line: str, cell: str) -> None:
+        """Run the cell, and show each engine that it uses, live. `%%kvscope NAME` names the first view."""
+        name = line.strip()
+        if name and not name.isidentifier():
+            raise UsageError(f"%%kvscope takes a variable name for the view, or nothing; got {name!r}")
+        watcher = _Cell(shell.user_ns, name)
+        live.watchers.add(watcher)
+        try:
+            result = shell.run_cell(cell)
+        finally:
+            live.watchers.discard(watcher)
+        if not result.success:
+            raise _AlreadyShown(result.error_before_exec or result.error_in_exec)
+        if not watcher.views:
+            print("kvscope: no engine or recorder did anything in this cell, so there is nothing to show.")
+        if watcher.skipped:
+            print(
+                f"kvscope: only {MOST_VIEWS} engines are shown; kvscope.debug(engine) shows another."
+            )
+
+    shell.register_magic_function(kvscope, "cell")
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    del shell.magics_manager.magics["cell"]["kvscope"]
+
+
+class _AlreadyShown(Exception):
+    """Fails the outer cell too, so that "run all" stops, without a second traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return []

@@ -1,0 +1,135 @@
+"""Driving real JupyterLab, as `kvscope lab` starts it, in Chromium."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=30_000)
+SLOW = 180_000
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        names = ("chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path)
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up("needs Chromium: put it on PATH, or run `playwright install chromium`")
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def lab_server(python, home):
+    """Yields the address with its token. The notebooks are in `home`/kvscope-notebooks."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "HF_HOME")
+    environment = os.environ | {name: str(home / name.lower()) for name in private} | {"HF_HUB_OFFLINE": "1"}
+    command = [python, "-m", "kvscope", "lab", "--no-browser", "--port", str(port)]
+    with (home / "lab.log").open("w") as log:
+        server = subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log)
+    try:
+        for _ in range(1200):
+            output = (home / "lab.log").read_text()
+            if found := re.search(r"token=([0-9a-f]+)", output):
+                break
+            assert server.poll() is None, output
+            time.sleep(0.1)
+        assert found, output
+        yield f"http://127.0.0.1:{port}/?token={found[1]}"
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+class Lab:
+    """One browser tab. Anything that it asks of another host is refused, and noted in `problems`."""
+
+    def __init__(self, browser, url, home, width=1280, height=1200):
+        self.url = url
+        self.folder = Path(home) / "kvscope-notebooks"
+        self.page = browser.new_context(viewport={"width": width, "height": height}).new_page()
+        self.problems = []
+        self.page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), self._refuse)
+        self.page.on("pageerror", self._note)
+        self.page.on("dialog", lambda dialog: dialog.accept())
+
+    def _refuse(self, route):
+        self.problems.append(f"asked for {route.request.url}")
+        route.abort()
+
+    def _note(self, error):
+        if "/static/lab/" not in (error.stack or "").partition("\n")[2].partition("\n")[0]:
+            self.problems.append(f"{error.message}\n{error.stack}")
+
+    def open(self, name=None):
+        """With no name, whatever `kvscope lab` opens."""
+        address = urlsplit(self.url)
+        self.page.goto(
+            address._replace(path=f"/lab/tree/{name}", query=f"{address.query}&reset").geturl()
+            if name
+            else self.url
+        )
+        expect(self.page.locator(".jp-Notebook .jp-Cell").first).to_be_visible(timeout=SLOW)
+        self.idle()
+
+    def new(self, name, *sources):
+        cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+        self.open(name)
+
+    def idle(self):
+        expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible(
+            timeout=SLOW
+        )
+
+    def cell(self, number):
+        """The code cell of that number, from 0."""
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(number)
+
+    def run(self, number, wait=True):
+        cell = self.cell(number)
+        prompt = cell.locator(".jp-InputPrompt")
+        prompt.scroll_into_view_if_needed()
+        before = prompt.inner_text()
+        cell.locator(".cm-line").first.click()
+        self.page.keyboard.press("Control+Enter")
+        if wait:
+            expect(prompt).not_to_have_text(before)
+            expect(prompt).to_have_text(re.compile(r"\[\d+\]"), timeout=SLOW)
+        return cell
+
+    def menu(self, *labels):
+        self.page.locator(".lm-MenuBar-itemLabel", has_text=labels[0]).click()
+        for label in labels[1:]:
+            self.page.locator(".lm-Menu-itemLabel").get_by_text(label, exact=True).click()
+
+    def theme(self, name):
+        self.menu("Settings", "Theme", f"JupyterLab {name}")
+        expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def stop_kernels(self):
+        address = urlsplit(self.url)
+        sessions = f"http://{address.netloc}/api/sessions"
+        for session in self.page.request.get(f"{sessions}?{address.query}").json():
+            assert self.page.request.delete(f"{sessions}/{session['id']}?{address.query}").ok
+
+    def close(self):
+        self.stop_kernels()
+        self.page.context.close()

@@ -1,0 +1,37 @@
+"""What the browser can ask of the kernel. Stepping through recorded events needs none of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvscope.widgets.debugger import Debugger
+
+
+def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
+    """Do one thing. A reply may hold a `notice` to show, or the `lines` of an answer."""
+    trace = view.trace
+    match message:
+        case {"do": "step"} if view.steppable:
+            if hit := view.step_engine():
+                view.cursor = hit.index
+                return {"notice": str(hit)}
+        case {"do": "submit", "prompt": str(prompt), "maxTokens": max_tokens}:
+            view.engine.submit(prompt, max_tokens=max_tokens)
+            view.cursor = -1
+        case {"do": "forward" | "reverse" as direction}:
+            hit = view.forward() if direction == "forward" else view.reverse()
+            return None if hit else {"notice": "No breakpoint is hit that way."}
+        case {"do": "watch", "on": dict(conditions)}:
+            view.breakpoints.add(**conditions)
+        case {"do": "unwatch", "number": int(number)}:
+            view.breakpoints.remove(list(view.breakpoints)[number])
+        case {"do": "why", "request": request, "position": position, "at": at}:
+            return {"lines": trace.why(request, position, at=at).lines}
+        case {"do": "why_miss", "request": request, "at": at}:
+            return {"lines": trace.why_miss(request, at=at).lines}
+        case {"do": "holders", "pool": pool, "block": block, "at": at}:
+            return {"lines": trace.holders(pool, block, at=at).lines}
+        case {"do": "save"}:
+            view.save()
+    return None

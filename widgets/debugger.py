@@ -1,0 +1,229 @@
+"""The debugger: one cursor and one selection over a trace, shared by four panes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from time import perf_counter
+from typing import Any
+from uuid import uuid4
+
+import anywidget
+import traitlets
+from IPython import get_ipython
+
+from kvscope import live
+from kvscope.analysis.checks import Finding
+from kvscope.trace import Trace, load
+from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
+from kvscope.widgets import actions
+from kvscope.widgets.feed import Feed
+from kvscope.widgets.notebook import Outputs
+from kvscope.widgets.page import widget_module
+from kvscope.widgets.panes import Pane
+from kvscope.widgets.selection import Selections
+
+SHOWN_FINDINGS = 200
+SHARE, BURST, LEAST_COST = 0.2, 0.5, 0.02
+"""While an engine runs, a view takes this share of the time, after a burst of this many seconds."""
+
+
+class Debugger(anywidget.AnyWidget):
+    """Made by `kvscope.debug`. `blocks`, `strides`, `timeline` and `tree` are its panes, each a widget."""
+
+    _esm = widget_module()
+    cursor = traitlets.CInt(-1, help="The index of the event shown. Negative counts from the end.").tag(
+        sync=True
+    )
+    selection = traitlets.Dict(help="Any of request, position, pool, block, offset, events.").tag(sync=True)
+
+    key = traitlets.Unicode().tag(sync=True)
+    _window = traitlets.Unicode().tag(sync=True)
+    _tail = traitlets.Unicode().tag(sync=True)
+    _status = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, trace: Trace, engine: Any = None) -> None:
+        self.trace = trace
+        self.engine = engine
+        self.breakpoints = engine.breakpoints if engine else Breakpoints(trace)
+        self._feed = Feed(trace.log)
+        self._selections = Selections(trace.log)
+        self._panes: dict[str, Pane] = {}
+        self._lock = threading.RLock()  # Jupyter may deliver clicks on another thread while a cell runs
+        self._total = 0
+        self._followed: int | None = None
+        self._credit, self._credited = BURST, perf_counter()
+        super().__init__(key=uuid4().hex)
+        self._outputs = Outputs(self.key)
+        self.refresh()
+        self.on_msg(self._on_message)
+        live.watchers.add(self)
+        if shell := get_ipython():
+            shell.events.register("post_run_cell", self._after_cell)
+
+    blocks = property(lambda self: self._pane("blocks"))
+    strides = property(lambda self: self._pane("strides"))
+    timeline = property(lambda self: self._pane("timeline"))
+    tree = property(lambda self: self._pane("tree"))
+
+    @property
+    def sentence(self) -> str:
+        """What the event at the cursor did, as the view says it."""
+        with self._lock:
+            return self._feed.sentence(self.cursor)
+
+    @property
+    def steppable(self) -> bool:
+        return self.engine is not None and not self.engine.closed and self.engine.busy
+
+    def show(self, finding: Finding) -> None:
+        """Move every pane to a finding."""
+        with self._lock, self.hold_sync():
+            self.cursor = finding.index
+            self.selection = self._place(finding, self.trace.findings)
+
+    def forward(self) -> Hit | None:
+        """Continue to the next breakpoint, or else to the end, stepping a live engine as needed."""
+        hit = self.breakpoints.after(self.cursor)
+        while hit is None and self.steppable:
+            hit = self.step_engine()
+        self.cursor = hit.index if hit else len(self.trace) - 1
+        return hit
+
+    def reverse(self) -> Hit | None:
+        """Continue backwards to the previous breakpoint. With none hit, stop at the start."""
+        hit = self.breakpoints.before(self.cursor)
+        self.cursor = hit.index if hit else min(0, len(self.trace) - 1)
+        return hit
+
+    def step_engine(self) -> Hit | None:
+        """Step the live engine once. A breakpoint that it hits is returned, not raised."""
+        try:
+            self.engine.step()
+        except Paused as pause:
+            return pause.hit
+        return None
+
+    def save(self) -> None:
+        """Bring the notebook's copy of this view up to date, as every cell and click does."""
+        with self._lock:
+            self._outputs.save(self._saved())
+
+    def refresh(self) -> None:
+        """Catch up with the trace. A cursor at the end stays at the end."""
+        with self._lock, self.hold_sync():
+            total = len(self.trace)
+            if self.cursor == self._total - 1 and total > self._total:
+                self._followed = total - 1
+                self.cursor = total - 1
+            self._publish(total)
+
+    def on_activity(self, source: Any) -> None:
+        if source.trace is not self.trace:
+            return
+        now = perf_counter()
+        self._credit, self._credited = min(BURST, self._credit + SHARE * (now - self._credited)), now
+        if self._credit > 0 or (self.engine is not None and not self.engine.busy):
+            self.refresh()
+            self._credit = max(self._credit - max(LEAST_COST, perf_counter() - now), -60 * SHARE)
+
+    def close(self) -> None:
+        """Let go of the engine and the kernel. The output still steps through what it holds."""
+        if self in live.watchers:
+            self.save()
+            live.watchers.discard(self)
+            if shell := get_ipython():
+                shell.events.unregister("post_run_cell", self._after_cell)
+            for pane in self._panes.values():
+                pane.close()
+            self.engine = None
+        super().close()
+
+    def __repr__(self) -> str:
+        return f"<kvscope view at event {self.cursor} of {self._total}: {self.sentence}>"
+
+    def _ipython_display_(self) -> None:
+        self.refresh()
+        self._outputs.show(self._saved(), repr(self), self._pane(""))
+
+    @traitlets.validate("cursor")
+    def _check_cursor(self, proposal: Any) -> int:
+        cursor, total = int(proposal["value"]), len(self.trace)
+        if not -max(total, 1) <= cursor < total:
+            raise IndexError(f"event {cursor} is outside this trace of {total} events")
+        return cursor % total if total else -1
+
+    @traitlets.validate("selection")
+    def _check_selection(self, proposal: Any) -> dict[str, Any]:
+        with self._lock:
+            return self._selections.check(proposal["value"])
+
+    @traitlets.observe("cursor")
+    def _on_cursor(self, change: Any) -> None:
+        with self._lock:
+            if change["new"] != self._followed:
+                self._followed = None
+            self._publish(max(self._total, change["new"] + 1))
+
+    def _publish(self, total: int) -> None:
+        self._total = total
+        self._feed.cover(self.cursor, total)
+        report = self.trace.check()
+        findings = report.findings[:SHOWN_FINDINGS]
+        status = {
+            "total": total,
+            "followed": self._followed,
+            "engine": self.engine is not None and not self.engine.closed,
+            "busy": self.steppable,
+            "clock": self._feed.clock,
+            "breakpoints": [str(point) for point in self.breakpoints],
+            "findings": [
+                {"kind": f.kind, "text": str(f), "index": f.index, "selection": self._place(f, findings)}
+                for f in findings
+            ],
+            "found": len(report.findings),
+            "ignored": len(report.ignored),
+            "notObserved": report.not_observed,
+        }
+        with self.hold_sync():
+            self._window, self._tail, self._status = self._feed.window, self._feed.tail, status
+
+    def _place(self, finding: Finding, among: list[Finding]) -> dict[str, Any]:
+        selection = self._selections.of_finding(finding)
+        for number, other in enumerate(among):
+            if (other.kind, other.sites) == (finding.kind, finding.sites):
+                selection["finding"] = number
+        return selection
+
+    def _pane(self, name: str) -> Pane:
+        if name not in self._panes:
+            self._panes[name] = Pane(key=self.key, pane=name, debugger=self)
+        return self._panes[name]
+
+    def _saved(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_window", "_tail", "_status", "cursor", "selection")}
+
+    def _after_cell(self, result: Any) -> None:
+        self.refresh()
+        pause = getattr(result, "error_in_exec", None)
+        if isinstance(pause, Paused) and any(point is pause.hit.breakpoint for point in self.breakpoints):
+            self.cursor = pause.hit.index
+        self.save()
+
+    def _on_message(self, _widget: Any, message: dict[str, Any], _buffers: Any) -> None:
+        try:
+            reply = actions.perform(self, message) or {}
+        except Exception as error:  # a click has no cell to show a traceback in
+            reply = {"notice": str(error) or type(error).__name__}
+        self.refresh()
+        self.send({"id": message.get("id"), **reply})
+
+
+def debug(source: Any) -> Debugger:
+    """A view of an engine, a recorder, a trace, or a trace file or event log. It follows a live source."""
+    if isinstance(source, str | os.PathLike):
+        source = load(source)
+    trace = getattr(source, "trace", source)
+    if not isinstance(trace, Trace):
+        raise TypeError(f"debug takes an engine, a recorder, a trace or a path, not {type(source).__name__}")
+    return Debugger(trace, source if hasattr(source, "submit") else None)

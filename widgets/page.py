@@ -1,0 +1,55 @@
+"""The view's JavaScript and CSS as one script, and as HTML that needs no kernel and no network."""
+
+import json
+import re
+from functools import cache
+from html import escape
+from pathlib import Path
+from typing import Any
+
+_STATIC = Path(__file__).parent / "static"
+_IMPORT = re.compile(r'^import \{([^}]*)\} from "\./(\w+)\.js";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export (?=(?:async )?(?:function|const|class) (\w+))", re.MULTILINE)
+
+
+def _literal(value: Any) -> str:
+    """JSON that cannot end the script element that it stands in."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+@cache
+def _script() -> str:
+    """Statements that define `app`. A notebook cannot fetch modules, so each becomes a function."""
+    modules: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        source = (_STATIC / f"{name}.js").read_text("utf-8")
+        for _, needed in _IMPORT.findall(source):
+            if needed not in modules:
+                add(needed)
+        body = _EXPORT.sub("", _IMPORT.sub(r"const {\1} = modules.\2;", source))
+        modules[name] = (
+            f"modules.{name} = (() => {{\n{body}\nreturn {{{', '.join(_EXPORT.findall(source))}}};\n}})();"
+        )
+
+    add("app")
+    style = _literal((_STATIC / "style.css").read_text("utf-8"))
+    return "\n".join(
+        ["const modules = {};", *modules.values(), f"const app = modules.app; app.addStyle({style});"]
+    )
+
+
+def widget_module() -> str:
+    return f"{_script()}\nexport default app.widget;"
+
+
+def data_html(key: str, data: dict[str, Any]) -> str:
+    """An invisible output with what the view shows, so that it can be replaced without redrawing the view."""
+    entry = f"{_literal(key)}, {_literal(data)}"
+    return f"<script>(globalThis.kvscopeSaved ??= new Map()).set({entry});</script>"
+
+
+def view_html(key: str, fallback: str) -> str:
+    start = f"app.mountSaved(document.currentScript.previousElementSibling, {_literal(key)});"
+    program = f'(() => {{\n"use strict";\n{_script()}\n{start}\n}})();'
+    return f"<div>{escape(fallback)}</div><script>{program}</script>"

@@ -1,0 +1,72 @@
+"""What the panes have selected, as a plain dict."""
+
+from operator import index
+from typing import Any
+
+from kvscope.analysis.checks import Finding
+from kvscope.log import events as ev
+from kvscope.log.store import EventLog
+
+_NUMBERS = ("position", "block", "offset", "finding")
+_KEYS = ("request", "pool", "events", *_NUMBERS)
+
+
+class Selections:
+    """Checks selections against the pools and requests of a log."""
+
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._seen = 0
+        self._pools: dict[str, ev.Pool] = {}
+        self._requests: set[str] = set()
+
+    def check(self, given: dict[str, Any]) -> dict[str, Any]:
+        selection = {key: value for key, value in given.items() if value is not None}
+        for key, value in selection.items():
+            if key not in _KEYS:
+                raise ValueError(f"a selection has no {key!r}; it takes {', '.join(_KEYS)}")
+            if key in _NUMBERS:
+                if not hasattr(value, "__index__") or value < 0:
+                    raise ValueError(f"a selection's {key} is a number from 0 up, got {value!r}")
+                selection[key] = index(value)
+        if "events" in selection:
+            selection["events"] = [index(event) for event in selection["events"]]
+        self._catch_up()
+        if "request" in selection:
+            name = selection["request"] = getattr(selection["request"], "name", selection["request"])
+            if name not in self._requests:
+                raise ValueError(f"this trace has no request {name!r}")
+        elif "position" in selection:
+            raise ValueError("a position needs a request")
+        if "block" in selection:
+            selection.setdefault("pool", next(iter(self._pools), None))
+        if "pool" in selection:
+            pool = self._pools.get(selection["pool"])
+            if pool is None:
+                raise ValueError(
+                    f"this trace has no pool {selection['pool']!r}; it has {', '.join(self._pools)}"
+                )
+            for key, size in (("block", pool.blocks), ("offset", pool.block_size)):
+                if key in selection and selection[key] >= size:
+                    raise ValueError(f"the {pool.pool} pool has {key}s 0-{size - 1}, not {selection[key]}")
+        return selection
+
+    def of_finding(self, finding: Finding) -> dict[str, Any]:
+        self._catch_up()
+        selection: dict[str, Any] = {"events": [site.index for site in finding.sites]}
+        if finding.request in self._requests:
+            selection |= {"request": finding.request, "position": finding.position}
+        pool = self._pools.get(finding.pool or "")
+        if pool and finding.block is not None and 0 <= finding.block < pool.blocks:
+            offset = None if finding.slot is None else finding.slot % pool.block_size
+            selection |= {"pool": pool.pool, "block": finding.block, "offset": offset}
+        return {key: value for key, value in selection.items() if value is not None}
+
+    def _catch_up(self) -> None:
+        total = len(self._log)
+        for event in self._log.between(self._seen, total):
+            if isinstance(event, ev.Pool):
+                self._pools[event.pool] = event
+            elif isinstance(event, ev.Request):
+                self._requests.add(event.request)
+        self._seen = total

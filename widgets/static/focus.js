@@ -1,0 +1,79 @@
+// Looking up what the selection and the last move point at, in the rows at the cursor.
+
+/** The selection with its gaps filled: a token's block and offset, or a slot's request and position. */
+export function focusOf(store) {
+  const focus = { ...store.selection };
+  const pools = store.table("pools");
+  if (focus.block === undefined && focus.position !== undefined) Object.assign(focus, locate(store, focus));
+  const row = focus.block === undefined ? undefined : store.table(`blocks/${focus.pool}`).get(focus.block);
+  if (row && focus.offset !== undefined && focus.offset < row.filled && focus.position === undefined) {
+    const reader = row.holders.find((name) => store.table("requests").has(name));
+    if ((reader ?? row.request) != null)
+      focus.owner = { request: reader ?? row.request, position: row.start + focus.offset };
+  }
+  if (focus.position !== undefined) focus.owner = { request: focus.request, position: focus.position };
+  return { ...focus, row, blockSize: pools.get(focus.pool)?.blockSize };
+}
+
+function locate(store, { request, position }) {
+  const pools = store.table("pools");
+  for (const [pool, table] of store.table("requests").get(request)?.tables ?? []) {
+    const size = pools.get(pool).blockSize;
+    const block = table[Math.floor(position / size)];
+    if (block >= 0) return { pool, block, offset: position % size };
+  }
+  // Before its table is set, a matched token is wherever the tree has it.
+  for (const [pool, { blockSize }] of pools) {
+    const node = store
+      .table("nodes")
+      .get(store.table("requests").get(request)?.path[Math.floor(position / blockSize)]);
+    const block = node?.copies.find(([name]) => name === pool)?.[1];
+    if (block != null) return { pool, block, offset: position % blockSize };
+  }
+  // Once its request has let go, follow the KV itself to wherever it is cached.
+  for (const pool of pools.keys()) {
+    for (const [block, row] of store.table(`blocks/${pool}`)) {
+      const offset = position - row.start;
+      if (row.request === request && offset >= 0 && offset < row.filled) return { pool, block, offset };
+    }
+  }
+  return {};
+}
+
+/** What the last move did to each block of a pool: "read", or "changed". */
+export function activity(store, pool) {
+  const marks = new Map();
+  for (const frame of store.recent()) {
+    for (const [name, runs] of frame.touch ?? []) {
+      if (name !== pool || (frame.op === "table" && store.grain === "step")) continue;
+      for (const [first, last] of runs) {
+        for (let block = first; block <= last; block += 1) {
+          if (frame.op !== "read") marks.set(block, "changed");
+          else if (!marks.has(block)) marks.set(block, "read");
+        }
+      }
+    }
+  }
+  return marks;
+}
+
+/** The blocks of a pool in the selected request's table. */
+export function requestBlocks(store, pool) {
+  const tables = store.table("requests").get(store.selection.request)?.tables ?? [];
+  return new Set(tables.find(([name]) => name === pool)?.[1]);
+}
+
+export function describeBlock(pool, block, row) {
+  if (!row) return `${pool} block ${block}: free`;
+  const more = row.refs > row.holders.length ? ", …" : "";
+  const holders = row.refs ? `held by ${row.holders.join(", ")}${more}` : "no holder";
+  const flight =
+    { in: "a copy into it is in flight; ", out: "a copy out of it is in flight; " }[row.flight] ?? "";
+  const content =
+    row.request === null ? "nothing known is written" : `KV of ${row.request}, from position ${row.start}`;
+  return `${pool} block ${block}: ${flight}${holders}; ${content}`;
+}
+
+export const touches = (frame, pool, block) =>
+  frame.touch?.some(([name, runs]) => name === pool && runs.some(([a, b]) => a <= block && block <= b)) ??
+  false;

@@ -1,0 +1,48 @@
+// Where each frame sits on the timeline: its lane, and its extent in pixels of issue order or in seconds.
+
+const WIDTHS = { read: 36, write: 38, copy: 54, record: 16, wait: 16, sync: 16 };
+const TICK = 7;
+
+export function measure(store, mode) {
+  const { frames } = store;
+  const ranked = frames.some((frame) => frame.rank);
+  const host = (frame) => (ranked ? `host ${frame.rank}` : "host");
+  const hosts = [...new Set(frames.map(host))].sort();
+  const streams = [
+    ...new Set(frames.map((frame) => frame.stream).filter((name) => name !== undefined)),
+  ].sort();
+  const lanes = [...hosts, ...streams];
+  const laneOf = frames.map((frame) =>
+    frame.stream === undefined ? hosts.indexOf(host(frame)) : hosts.length + streams.indexOf(frame.stream),
+  );
+  const [starts, ends, labels] = [[], [], []];
+  const busyUntil = lanes.map(() => -Infinity);
+  const lengths = [];
+  let now = 0;
+  frames.forEach((frame, i) => {
+    if (mode === "order") {
+      starts.push(now);
+      now += frame.silent ? 0 : (WIDTHS[frame.op] ?? TICK);
+      ends.push(now);
+      return;
+    }
+    now = frame.t ?? now;
+    // A stream reaches a record or a wait when its earlier work, and the awaited event, are done.
+    const awaited = frame.op === "wait" ? (ends[frame.follows - store.first] ?? now) : now;
+    const reached = frame.stream === undefined ? now : Math.max(now, awaited, busyUntil[laneOf[i]]);
+    const timing = store.timings.get(frame.launch);
+    const [start, end] = timing ?? [reached, reached];
+    if (timing && frame.op !== "copy") {
+      labels[i] = "forward pass";
+      lengths.push(end - start);
+    }
+    starts.push(start);
+    ends.push(end);
+    busyUntil[laneOf[i]] = end;
+  });
+  const origin = starts.reduce((a, b) => Math.min(a, b), Infinity);
+  const extent = ends.reduce((a, b) => Math.max(a, b), -Infinity) - origin || 1;
+  const typical = lengths.length ? 5 * lengths.sort((a, b) => a - b)[lengths.length >> 1] : extent;
+  const usable = mode === "order" ? frames.length > 0 : frames.some((frame) => frame.t !== undefined);
+  return { lanes, laneOf, starts, ends, labels, origin, extent, typical, usable };
+}

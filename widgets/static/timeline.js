@@ -1,0 +1,228 @@
+// The timeline pane: a lane for the host and each stream, in issue order or in measured time.
+import { h, svg, put, button, choice, clamp, draggable, empty } from "./dom.js";
+import { focusOf, touches } from "./focus.js";
+import { measure } from "./lanes.js";
+
+const GUTTER = 60;
+const AXIS = 18;
+const ACCESSES = new Set(["read", "write", "copy"]);
+const CLOCKS = { "cpu-queue": "CPU queue time, not a GPU's", cuda: "CUDA event time" };
+
+function arrow([x1, y1], [x2, y2], kind, title) {
+  const sign = Math.sign(y2 - y1) || 1;
+  const [from, to] = [y1 + sign * 7, y2 - sign * 9];
+  const bend = (from + to) / 2;
+  return svg(
+    "g",
+    { class: "kv-arrow", "data-arrow": kind },
+    svg("path", { d: `M${x1} ${from}C${x1} ${bend} ${x2} ${bend} ${x2} ${to - sign * 4}` }),
+    svg("path", { class: "kv-tip", d: `M${x2} ${to}l-3.5 ${-sign * 6}h7z` }),
+    title && svg("text", { x: (x1 + x2) / 2 + 6, y: bend + 4 }, title),
+  );
+}
+
+function shape(frame, x, width, y) {
+  const middle = x + width / 2;
+  if (ACCESSES.has(frame.op))
+    return svg("rect", { x, y: y - 9, width: Math.max(2, width - 2), height: 18, rx: 3 });
+  if (frame.op === "record") return svg("path", { d: `M${middle} ${y - 6}l6 6-6 6-6-6z` });
+  if (frame.op === "wait" || frame.op === "sync") return svg("circle", { cx: middle, cy: y, r: 5 });
+  return svg("rect", { x: middle - 2, y: y - 6, width: 4, height: 12, rx: 1 });
+}
+
+export function timelinePane(store, tools) {
+  const canvas = svg("svg", { class: "kv-lanes" });
+  const legend = h("div", { class: "kv-legend" });
+  const element = h("div", { class: "kv-timeline" }, canvas, legend);
+  const view = { mode: "order", left: 0, scale: 1 };
+  let [plan, planKey, followed, framed] = [];
+  const room = () => Math.max(50, element.clientWidth - GUTTER);
+
+  function zoom(factor, pixel) {
+    const anchor = view.left + pixel / view.scale;
+    view.scale = clamp(view.scale * factor, room() / (plan.extent * 1.2), view.mode === "order" ? 4 : 1e9);
+    view.left = anchor - pixel / view.scale;
+    draw();
+  }
+  function pan(pixels) {
+    view.left = clamp(
+      view.left - pixels / view.scale,
+      plan.origin - room() / view.scale / 2,
+      plan.origin + plan.extent,
+    );
+    draw();
+  }
+  const atCursor = () => clamp((plan.starts[store.cursor - store.first] - view.left) * view.scale, 0, room());
+  draggable(canvas, pan);
+  canvas.addEventListener("wheel", (event) => {
+    const zooming = event.ctrlKey || event.metaKey;
+    if (!zooming && !event.shiftKey && Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
+    event.preventDefault();
+    if (zooming)
+      zoom(event.deltaY > 0 ? 0.75 : 1 / 0.75, event.clientX - canvas.getBoundingClientRect().left - GUTTER);
+    else pan(-(event.deltaX || event.deltaY));
+  });
+
+  function setMode(mode) {
+    Object.assign(view, { mode, scale: undefined });
+    followed = framed = undefined;
+    put(
+      tools,
+      choice(
+        [
+          ["order", "issue order"],
+          ["time", "measured time"],
+        ],
+        mode,
+        setMode,
+      ),
+      button("−", "Zoom out (Ctrl+wheel; drag to pan)", () => zoom(0.5, atCursor()), "zoom-out"),
+      button("+", "Zoom in (Ctrl+wheel; drag to pan)", () => zoom(2, atCursor()), "zoom-in"),
+    );
+    store.redraw();
+  }
+
+  /** Bring newly selected events, or else a cursor that has moved, into sight. */
+  function follow(picked) {
+    const span = (indexes) => [
+      Math.min(...indexes.map((index) => plan.starts[index - store.first])),
+      Math.max(...indexes.map((index) => plan.ends[index - store.first])),
+    ];
+    view.scale ??= view.mode === "order" ? 1 : room() / plan.typical;
+    const newlyPicked = picked.length > 1 && `${picked}` !== framed;
+    if (newlyPicked || followed !== store.cursor) {
+      const [from, to] = span(newlyPicked ? picked : [store.cursor]);
+      if (newlyPicked) view.scale = Math.min(view.scale, (room() * 0.8) / (to - from));
+      const seen = room() / view.scale;
+      if (newlyPicked) view.left = (from + to - seen) / 2;
+      else if (
+        followed === undefined ||
+        from < view.left + seen * 0.05 ||
+        to > view.left + seen * 0.95 ||
+        store.grain === "step"
+      ) {
+        view.left = Math.max(plan.origin - seen * 0.02, to - seen * (store.grain === "step" ? 0.92 : 0.6));
+      }
+    }
+    [followed, framed] = [store.cursor, `${picked}`];
+  }
+
+  function draw() {
+    const key = `${view.mode}/${store.first}/${store.frames.length}`;
+    if (key !== planKey) [plan, planKey] = [measure(store, view.mode), key];
+    canvas.style.display = plan.usable ? "" : "none";
+    if (!plan.usable)
+      return put(legend, empty(store.frames.length ? "This trace has no times." : "No events yet."));
+    if (!element.clientWidth) return undefined;
+
+    const focus = focusOf(store);
+    const picked = (focus.events ?? []).filter((index) => store.frame(index));
+    follow(picked);
+    const width = element.clientWidth;
+    const pitch = clamp((element.clientHeight - legend.offsetHeight - AXIS - 4) / plan.lanes.length, 26, 60);
+    const height = AXIS + pitch * plan.lanes.length;
+    canvas.setAttribute("height", height);
+    const px = (at) => clamp(GUTTER + (at - view.left) * view.scale, -2000, width + 2000);
+    const laneY = (i) => AXIS + pitch * (plan.laneOf[i] + 0.5);
+    const point = (i) => [(px(plan.starts[i]) + px(plan.ends[i])) / 2, laneY(i)];
+    const related = (frame) =>
+      focus.block === undefined
+        ? focus.request !== undefined && frame.request === focus.request
+        : touches(frame, focus.pool, focus.block);
+
+    const [under, marks, arrows] = [[], [], []];
+    const drawnTo = new Map(); // zoomed out, thousands of marks share a pixel
+    const inSight = (a, b) => Math.max(a, b) >= GUTTER - 8 && Math.min(a, b) <= width + 8;
+    let [previous, stepX] = [undefined, -Infinity];
+    store.frames.forEach((frame, i) => {
+      if (frame.silent) return;
+      const index = store.first + i;
+      const [x, end, y] = [px(plan.starts[i]), px(plan.ends[i]), laneY(i)];
+      const mine = related(frame);
+      if (mine && ACCESSES.has(frame.op)) {
+        const crosses = previous !== undefined && plan.laneOf[previous] !== plan.laneOf[i];
+        const blamed = picked.includes(index) && picked.includes(store.first + previous);
+        if (crosses && !blamed && inSight(point(previous)[0], x))
+          arrows.push(arrow(point(previous), point(i), "selection"));
+        previous = i;
+      }
+      if (frame.op === "copy" && frame.stream && view.mode === "order") {
+        const landed = px(plan.starts[(store.landings.get(index) ?? store.last) - store.first]);
+        if (landed - end > 2 && inSight(end, landed))
+          under.push(svg("path", { class: "kv-flight", d: `M${end} ${y}H${landed}` }));
+      }
+      if (!inSight(x, end)) return;
+      if (frame.step !== store.frames[i - 1]?.step && frame.step !== undefined && x - stepX > 52) {
+        stepX = x;
+        under.push(
+          svg("path", { class: "kv-rule", d: `M${x} 2V${height}` }),
+          svg("text", { x: x + 3, y: 11 }, `step ${frame.step}`),
+        );
+      }
+      const chosen = picked.includes(index);
+      const track = plan.laneOf[i] * 2 + ACCESSES.has(frame.op);
+      if (end < drawnTo.get(track) + 1.5 && !chosen && index !== store.cursor) return;
+      drawnTo.set(track, end);
+      if (store.frame(frame.follows) && (view.mode === "time" || view.scale > 0.2)) {
+        arrows.push(arrow(point(frame.follows - store.first), point(i), frame.op));
+      }
+      const label = plan.labels[i] ?? frame.label ?? frame.op;
+      marks.push(
+        svg(
+          "g",
+          {
+            class: ["kv-op", chosen && "kv-selected", mine && "kv-mine", index > store.cursor && "kv-future"],
+            "data-op": frame.op,
+            "data-label": label,
+            "data-event": index,
+            "data-lane": plan.lanes[plan.laneOf[i]],
+            onclick: () => store.moveTo(index),
+          },
+          shape(frame, x, end - x, y),
+          ACCESSES.has(frame.op) &&
+            end - x > label.length * 5.6 + 4 &&
+            svg("text", { x: (Math.max(x, GUTTER) + Math.min(end, width)) / 2 - 1, y: y + 3.5 }, label),
+          svg("title", null, frame.say),
+        ),
+      );
+    });
+    if (store.status.findings[focus.finding]?.kind === "race" && picked.length > 1) {
+      arrows.push(
+        arrow(point(picked[0] - store.first), point(picked[1] - store.first), "missing", "missing wait"),
+      );
+    }
+
+    const [cursorX] = point(store.cursor - store.first);
+    const rows = plan.lanes.map((_, lane) => AXIS + pitch * (lane + 0.5));
+    put(
+      canvas,
+      rows.map((y) => svg("path", { class: "kv-rule", d: `M${GUTTER} ${y}H${width}` })),
+      under,
+      svg("path", { class: "kv-cursor", d: `M${cursorX - 4} ${AXIS - 5}h8l-4 5V${height}V${AXIS}z` }),
+      marks,
+      arrows,
+      svg("rect", { class: "kv-gutter", width: GUTTER - 2, height }),
+      rows.map((y, lane) =>
+        svg(
+          "text",
+          { class: "kv-lane-name", x: 4, y: y + 4 },
+          plan.lanes[lane].slice(0, 9),
+          svg("title", null, plan.lanes[lane]),
+        ),
+      ),
+    );
+    const seen = (room() / view.scale) * 1e3;
+    const scale = `${seen.toPrecision(3)} ms across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
+    return put(
+      legend,
+      [
+        "◆ record",
+        "○ wait or sync",
+        ...(view.mode === "order" ? ["▮ bookkeeping", "┅ copy in flight"] : [scale]),
+      ].map((text) => h("span", null, text)),
+    );
+  }
+
+  setMode("order");
+  return { element, draw };
+}
