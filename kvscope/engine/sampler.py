@@ -17,6 +17,7 @@ def sample(
     chosen = streams.staging(len(batch))
     logits = logits[: len(batch)]
     drawn = [(row, chunk) for row, chunk in enumerate(batch) if chunk.request.sampling.temperature]
+    cut = any(chunk.request.sampling.top_p < 1 for _, chunk in drawn)  # sorting a vocabulary is slow
     if drawn:
         rows = streams.upload([row for row, _ in drawn])
         values = streams.upload([_draw_inputs(chunk) for _, chunk in drawn], torch.float64)
@@ -24,7 +25,10 @@ def sample(
     def choose() -> None:
         tokens = logits.argmax(-1)
         if drawn:
-            tokens[rows] = _draw(logits[rows].double(), *values.split(1, dim=1))
+            temperature, top_p, noise = values.split(1, dim=1)
+            scores = logits[rows].double()
+            weights = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
+            tokens[rows] = _draw(_nucleus(weights, top_p) if cut else weights, noise)
         chosen.copy_(tokens, non_blocking=True)
 
     thunks.append(choose)
@@ -37,12 +41,12 @@ def _draw_inputs(chunk: Chunk) -> tuple[float, float, float]:
     return options.temperature, options.top_p, Random(f"{options.seed}:{chunk.stop}").random()
 
 
-def _draw(
-    logits: torch.Tensor, temperature: torch.Tensor, top_p: torch.Tensor, noise: torch.Tensor
-) -> torch.Tensor:
-    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+def _nucleus(weights: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
     ranked, order = weights.sort(-1, descending=True)
+    return weights.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
+
+
+def _draw(weights: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     # Draw in vocabulary order: rounding can swap the ranks of two likely tokens, and would swap their luck.
-    weights = weights.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
     total = weights.cumsum(-1)
-    return (total <= noise * total[:, -1:]).sum(-1).clamp(max=logits.shape[-1] - 1)
+    return (total <= noise * total[:, -1:]).sum(-1).clamp(max=weights.shape[-1] - 1)
