@@ -1,6 +1,7 @@
 """Showing what a race can do: the same run twice, with its two accesses forced into each order."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from html import escape
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.checks.sites import Sites
 from kvscope.analysis.words import listing
+from kvscope.engine.assembly import PARTS
 from kvscope.engine.engine import Engine
 from kvscope.engine.replies import SideBySide, reply_tokens
 from kvscope.engine.reproduce import reproduce
@@ -41,7 +43,9 @@ class Rerun(NamedTuple):
         if self.finding is None:
             return None
         times: dict[Launch, events.Timing] = {e.launch: e for e in self.trace if isinstance(e, events.Timing)}
-        first, second = (times[launch] for launch in _launches(self.trace, self.finding))
+        first, second = map(times.get, _launches(self.trace, self.finding))
+        if first is None or second is None:  # a crash came before the launch
+            return None
         if first.end <= second.start:
             return "good"
         return "bad" if second.end <= first.start else "overlapping"
@@ -73,7 +77,7 @@ class Proof:
 
     @property
     def verdict(self) -> str:
-        if self.good.finding is None or self.bad.finding is None:
+        if self.bad.finding is None or None in (self.good.order, self.bad.order):
             return "Not forced: the rerun did not reach this race. Nothing is proved either way."
         if not self.forced:
             return (
@@ -104,10 +108,12 @@ def prove(run: Engine | Trace | StrPath, finding: Finding | None = None, **chang
     comes from this race. `changes` go to `reproduce`: `device="cpu"` proves a GPU's trace on a laptop.
     """
     trace = run.trace if isinstance(run, Engine) else run if isinstance(run, Trace) else load(run)
+    if isinstance(run, Engine):  # by name, a notebook would get the part's latest definition instead
+        changes.setdefault("parts", _parts(run))
     unstarted = reproduce(trace, steps=0, **changes)  # refuses a foreign log, and finds the run's parts
     race = _choose(trace, finding)
     sources = _sources(trace, race)
-    parts = [type(part) for part in vars(unstarted.parts).values() if not isinstance(part, Streams)]
+    parts = [part for part in _parts(unstarted) if not issubclass(part, Streams)]
     streams = type(unstarted.parts.streams)
 
     def rerun(delay: str | None, window: tuple[Launch, ...]) -> Rerun:
@@ -119,6 +125,10 @@ def prove(run: Engine | Trace | StrPath, finding: Finding | None = None, **chang
     # Launch numbers come from the good run: a wrong reply may have sent the original down another path.
     window = _launches(good.trace, good.finding) if good.finding else ()
     return Proof(race, good, rerun(race.sites[0].stream, window))
+
+
+def _parts(engine: Engine) -> list[type]:
+    return [type(part) for part in vars(engine.parts).values() if isinstance(part, PARTS)]
 
 
 def _choose(trace: Trace, finding: Finding | None) -> Finding:
@@ -160,12 +170,10 @@ def _launches(trace: Trace, race: Finding) -> tuple[Launch, ...]:
 
 def _rerun(trace: Trace, changes: dict[str, Any]) -> Engine:
     """Repeat a run and let every reply finish, since a changed one can take more steps than were recorded."""
-    crash = next((event for event in trace if isinstance(event, events.Error)), None)
-    last = (trace[-1] if crash is None else crash).step or 1
-    engine = reproduce(trace, steps=last - 1, **changes)
-    with engine:
-        if crash is None:
-            engine.run()
+    crashed = any(isinstance(event, events.Error) for event in trace)
+    engine = reproduce(trace, steps=(trace[-1].step or 1) - 1, **changes)
+    with engine, suppress(Exception) if crashed else nullcontext():  # the new trace records the error too
+        engine.run()
     return engine
 
 

@@ -23,7 +23,7 @@ RACES = {
 
 @pytest.fixture
 def seeds(full):
-    return range(20 if full else 4)
+    return range(20 if full else 8)
 
 
 def assert_names_the_race(trace, name, variant):
@@ -109,11 +109,10 @@ def test_shared_slot_keys_passes_the_workload_that_showed_the_bug():
     assert cases.run("partial-reuse-race", parts=[SharedSlotKeys]).findings == []
 
 
-def test_shared_slot_keys_fails_because_the_pools_share_keys():
-    class SeparateKeys(SharedSlotKeys):
-        key = Fences.key
-
-    assert cases.run("partial-reuse-race", "shared-slot-keys", parts=[SeparateKeys]).findings == []
+@pytest.mark.parametrize("mended", ["key", "record"])
+def test_shared_slot_keys_needs_both_its_overrides_to_fail(mended):
+    part = type("HalfMended", (SharedSlotKeys,), {mended: getattr(Fences, mended)})
+    assert cases.run("partial-reuse-race", "shared-slot-keys", parts=[part]).findings == []
 
 
 def test_start_gives_a_live_engine_that_a_breakpoint_stops():

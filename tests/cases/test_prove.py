@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from workloads import run_workload
 
 import kvscope
 from kvscope import cases
@@ -167,3 +168,15 @@ def test_users_text_is_escaped():
     assert "&lt;<mark>script</mark>&gt;" in table._repr_html_()
     assert len(repr(table).splitlines()) == 2
     assert "\x1b" not in repr(table)
+
+
+def test_every_race_of_a_random_workload_can_be_forced(full):
+    proofs = []
+    for seed in range(40 if full else 4):
+        engine, _ = run_workload(seed, parts=cases.CASES["partial-reuse-race"].variants["broken"].parts)
+        proofs += [kvscope.prove(engine, race) for race in engine.trace.findings if race.kind == "race"]
+    forced = [proof for proof in proofs if proof.forced]
+    changed = [proof for proof in forced if proof.changed]
+    print(f"\n{len(proofs)} races, {len(forced)} forced, {len(changed)} changed a reply")
+    assert proofs
+    assert len(forced) == len(proofs)
