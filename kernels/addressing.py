@@ -2,24 +2,79 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvscope.layouts import Layout
 
 if TYPE_CHECKING:
     import triton.language as tl
 
 
-def element_offset(
-    stride: tl.tuple, plane: tl.tensor, block: tl.tensor, token: tl.tensor, head: tl.tensor, dim: tl.tensor
-) -> tl.tensor:
-    """The offset in elements, where `plane` is 2 * layer + kv. The indices broadcast against each other.
+class Steps(NamedTuple):
+    """For each axis `(stride,)`, or `(inner stride, inner size, outer stride)` if it is split."""
 
-    Triton passes a stride under 2**31 as 32 bits, so each index is widened before it is multiplied.
+    layer: tuple[Any, ...]
+    block: tuple[Any, ...]
+    token: tuple[Any, ...]
+    head: tuple[Any, ...]
+    dim: tuple[Any, ...]
+
+
+class Strides(NamedTuple):
+    """A layout as kernels take it, in elements. `parts` has one entry, or two if keys and values differ.
+
+    The lengths of these tuples are known when a kernel compiles, so a plain layout pays for neither.
     """
+
+    kv: int
+    parts: tuple[Steps, ...]
+
+
+def kernel_strides(layout: Layout) -> Strides:
+    def step(name: str, kv: int) -> tuple[Any, ...]:
+        *outer, inner = layout.digits(name, kv)
+        if not outer:
+            return (inner.stride // layout.itemsize,)
+        from triton.language import constexpr  # a known size lets the compiler load a pack at once
+
+        return inner.stride // layout.itemsize, constexpr(inner.size), outer[0].stride // layout.itemsize
+
+    parts = (Steps(*(step(name, kv) for name in Steps._fields)) for kv in range(len(layout.parts)))
+    return Strides(layout.axis("kv").stride // layout.itemsize, tuple(parts))
+
+
+def element_offset(
+    stride: tl.tuple,
+    layer: tl.tensor,
+    kv: tl.tensor,
+    block: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+) -> tl.tensor:
+    """The offset in elements. The indices broadcast against each other."""
+    offset = _within(stride.parts[0], layer, block, token, head, dim)
+    if len(stride.parts) == 2:
+        offset = tl.where(kv == 0, offset, _within(stride.parts[1], layer, block, token, head, dim))
+    return offset + tl.cast(kv, tl.int64) * stride.kv
+
+
+def _within(
+    steps: tl.tuple, layer: tl.tensor, block: tl.tensor, token: tl.tensor, head: tl.tensor, dim: tl.tensor
+) -> tl.tensor:
     return (
-        tl.cast(plane // 2, tl.int64) * stride.layer
-        + tl.cast(plane % 2, tl.int64) * stride.kv
-        + tl.cast(block, tl.int64) * stride.block
-        + tl.cast(token, tl.int64) * stride.token
-        + tl.cast(head, tl.int64) * stride.head
-        + tl.cast(dim, tl.int64) * stride.dim
+        _along(steps.layer, layer)
+        + _along(steps.block, block)
+        + _along(steps.token, token)
+        + _along(steps.head, head)
+        + _along(steps.dim, dim)
     )
+
+
+def _along(step: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Triton passes a stride under 2**31 as 32 bits, so each index is widened before it is multiplied."""
+    if len(step) == 1:
+        offset = tl.cast(index, tl.int64) * step[0]
+    else:
+        offset = tl.cast(index % step[1], tl.int64) * step[0] + tl.cast(index // step[1], tl.int64) * step[2]
+    return offset

@@ -129,9 +129,12 @@ def _sequences(call: _Call) -> tuple[Sequence, ...]:
 
 def _gather(call: _Call, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     """Keys and values, each (sequences, kv_heads, context, dim)."""
+    shape, dtype = (len(batch.blocks), -1, call.pages.sizes.head, call.pages.sizes.dim), call.query.dtype
     keys, values = (
-        torch.from_numpy(half[batch.blocks, batch.tokens].swapaxes(1, 2)).view(call.query.dtype)
-        for half in call.pages.bits[call.layer]
+        torch.from_numpy(half[call.layer, batch.blocks, batch.tokens].reshape(shape).swapaxes(1, 2)).view(
+            dtype
+        )
+        for half in call.pages.bits
     )
     return keys, values
 

@@ -106,13 +106,11 @@ def attention_kernel(
         position = first + tl.arange(0, TILE_KEYS)
         block = tl.load(table + position // BLOCK_SIZE, mask=position < high, other=0)
         present = (position < high) & (block >= 0) & (block < blocks)
-        offset = element_offset(
-            stride, 2 * layer, block[:, None], position[:, None] % BLOCK_SIZE, kv_head, dim
-        )
+        page, slot = block[:, None], position[:, None] % BLOCK_SIZE
         # Absent slots must load as zeros, since a weight of 0 would not hide a NaN.
         mask = present[:, None] & (dim < DIM)
-        keys = tl.load(pool + offset, mask=mask, other=0.0)
-        values = tl.load(pool + offset + stride.kv, mask=mask, other=0.0)
+        keys = tl.load(pool + element_offset(stride, layer, 0, page, slot, kv_head, dim), mask, other=0.0)
+        values = tl.load(pool + element_offset(stride, layer, 1, page, slot, kv_head, dim), mask, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale_log2
         visible = present[None, :] & (position[None, :] <= own) & (position[None, :] > own - window)

@@ -6,7 +6,9 @@ import torch
 
 from kvscope.kernels.pages import Pages
 from kvscope.layouts import AXES, Layout
-from kvscope.layouts.named import ITEMSIZES
+
+_DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_DIGITS = {"head": 2, "dim": 2}
 
 Shape = tuple[int | None, ...]
 """An expected shape, in which None stands for any size."""
@@ -25,22 +27,22 @@ class LaunchError(ValueError):
 
 def check_pages(name: str, pages: Pages) -> None:
     tensor, layout = pages.tensor, pages.layout
-    if not _supported(layout):
+    if (wanted := _tensor_of(layout)) is None:
         raise LaunchError(
             name,
-            f"needs a layout with the axes {', '.join(AXES)}, kv of size 2, and {' or '.join(ITEMSIZES)}; "
-            f"{layout.name} has {dict(zip(layout.order, layout.shape, strict=True))} in {layout.dtype}",
+            f"needs a layout with the axes {', '.join(AXES)}, kv of size 2, only head or dim split in two, "
+            f"and {' or '.join(_DTYPES)}; got {layout}",
         )
     if not (tensor.is_cpu or tensor.is_cuda):
         raise LaunchError(name, f"must be on a CPU or a CUDA device, not on {tensor.device}")
-    _check_tensor(name, tensor, layout.shape, getattr(torch, layout.dtype), tensor.device)
-    strides = tensor.stride()
+    shape, strides = wanted
+    _check_tensor(name, tensor, shape, getattr(torch, layout.dtype), tensor.device)
+    actual = tensor.stride()
     # torch gives an axis of size 1 whatever stride it likes, and nothing is ever multiplied by it.
-    if strides != layout.strides and any(
-        axis.size > 1 and stride * layout.itemsize != axis.stride
-        for axis, stride in zip(layout.axes, strides, strict=True)
+    if actual != strides and any(
+        size > 1 and a != b for size, a, b in zip(shape, actual, strides, strict=True)
     ):
-        raise LaunchError(name, f"has strides {strides}, but its layout {layout.name} says {layout.strides}")
+        raise LaunchError(name, f"has strides {actual}, but its layout {layout.name} says {strides}")
 
 
 def check_layer(layer: int, pages: Pages) -> None:
@@ -67,12 +69,16 @@ def check_indices(name: str, tensor: torch.Tensor, shape: Shape, device: torch.d
 
 
 @lru_cache(maxsize=64)
-def _supported(layout: Layout) -> bool:
-    return (
-        sorted(layout.order) == sorted(AXES)
-        and layout.axis("kv").size == 2
-        and ITEMSIZES.get(layout.dtype) == layout.itemsize
+def _tensor_of(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The shape and strides of a pool's tensor, or None if the kernels cannot address this layout."""
+    supported = (
+        _DTYPES.get(layout.dtype) == layout.itemsize
+        and len(layout.parts) <= layout.size("kv") == 2
+        and all(axis.name in AXES and axis.stride % layout.itemsize == 0 for axis in layout.axes)
+        and all(layout.size(name, 0) == layout.size(name, 1) for name in AXES)
+        and all(1 <= len(layout.digits(name, kv)) <= _DIGITS.get(name, 1) for name in AXES for kv in (0, 1))
     )
+    return (layout.shape, layout.strides) if supported else None
 
 
 def _check_tensor(

@@ -67,23 +67,27 @@ def _weights(size: int, axis: int) -> np.ndarray:
 def _twin(pages: Pages, slots: torch.Tensor, out: torch.Tensor) -> None:
     inside, blocks, tokens = pages.locate(slots)
     digests = np.empty(len(blocks), np.uint64)
-    by_slot = pages.bits.transpose(2, 3, 0, 1, 4, 5)
-    step = ceil_div(_CHUNK_ELEMENTS, by_slot[0, 0].size)
+    sizes, infinity = pages.sizes, _INFINITY[pages.layout.dtype]
+    step = ceil_div(_CHUNK_ELEMENTS, sizes.layer * 2 * sizes.head * sizes.dim)
     for start in range(0, len(blocks), step):
         chunk = slice(start, start + step)
-        digests[chunk] = _digest_bits(by_slot[blocks[chunk], tokens[chunk]], _INFINITY[pages.layout.dtype])
+        halves = [half[:, blocks[chunk], tokens[chunk]].swapaxes(0, 1) for half in pages.bits]
+        shape = (-1, sizes.layer, sizes.head, sizes.dim)
+        digests[chunk] = _digest_bits([half.reshape(shape) for half in halves], infinity)
     result = out.numpy()
     result[:] = BLANK
     result[inside] = digests
 
 
-def _digest_bits(bits: np.ndarray, infinity: int) -> np.ndarray:
-    """Digests of a (slot, layer, kv, head, dim) array, which is overwritten."""
-    slots, layers, _, heads, dim = bits.shape
-    sums = np.einsum("slkhd,d->slkh", bits, _weights(dim, 1)).reshape(slots, 2 * layers, heads)
+def _digest_bits(halves: list[np.ndarray], infinity: int) -> np.ndarray:
+    """Digests of keys and values, each a (slot, layer, head, dim) array, which is overwritten."""
+    slots, layers, heads, dim = halves[0].shape
+    sums, has_nan = np.empty((slots, 2 * layers, heads), np.uint64), np.zeros(slots, bool)
+    for kv, bits in enumerate(halves):
+        sums[:, kv::2] = np.einsum("slhd,d->slh", bits, _weights(dim, 1))
+        bits <<= 1  # drops the sign
+        has_nan |= bits.max(axis=(1, 2, 3)) > infinity << 1
     by_head = _mix(sums * _weights(2 * layers, 2)[:, None]).sum(axis=1)
-    bits <<= 1  # drops the sign
-    has_nan = bits.max(axis=(1, 2, 3, 4)) > infinity << 1
     return _pack(by_head @ _weights(heads, 3), by_head.sum(axis=1)) | has_nan * np.uint64(NAN_BIT)
 
 
@@ -135,7 +139,9 @@ def _digest_kernel(
     for first in range(0, VECTORS, TILE_VECTORS):
         vector = first + tl.arange(0, TILE_VECTORS)
         plane, head = vector // HEADS, vector % HEADS
-        offset = element_offset(stride, plane[:, None], block, token, head[:, None], dim)
+        offset = element_offset(
+            stride, plane[:, None] // 2, plane[:, None] % 2, block, token, head[:, None], dim
+        )
         data = tl.load(pool + offset, mask=(vector[:, None] < vectors) & (dim < DIM), other=0.0)
         if data.dtype == tl.float32:
             bits = data.to(tl.uint32, bitcast=True)

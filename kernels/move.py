@@ -74,7 +74,9 @@ def _twin(
 ) -> None:
     for source, target, count in zip(src_blocks.tolist(), dst_blocks.tolist(), counts.tolist(), strict=True):
         if 0 <= source < src.sizes.block and 0 <= target < dst.sizes.block and count > 0:
-            dst.bits[:, :, target, :count] = src.bits[:, :, source, :count]
+            for src_half, dst_half in zip(src.bits, dst.bits, strict=True):
+                slots = dst_half[:, target, :count]
+                slots[...] = src_half[:, source, :count].reshape(slots.shape)
 
 
 def _launch(
@@ -87,7 +89,7 @@ def _launch(
     tiles = len(counts) * ceil_div(vectors, tile_vectors)
     programs = _DEVICE_PROGRAMS if src.tensor.device == dst.tensor.device else _HOST_PROGRAMS
     # Follow the host's memory order if there is one, since the bus rewards long runs most.
-    leader = (src if src.tensor.is_cpu else dst).strides
+    leader = (src if src.tensor.is_cpu else dst).layout
     _move_kernel.launch(
         (min(tiles, programs),),
         src_blocks,
@@ -104,7 +106,7 @@ def _launch(
         BLOCK_SIZE=sizes.token,
         HEADS=sizes.head,
         DIM=sizes.dim,
-        HEADS_INSIDE=leader.head < leader.token,
+        HEADS_INSIDE=leader.axis("head").stride < leader.axis("token").stride,
         TILE_VECTORS=tile_vectors,
         TILE_DIM=tile_dim,
         num_warps=8,
@@ -140,10 +142,11 @@ def _move_kernel(
         count = tl.where((source >= 0) & (source < src_size) & (target >= 0) & (target < dst_size), count, 0)
         vector = tile % tiles_per_block * TILE_VECTORS + tl.arange(0, TILE_VECTORS)[:, None]
         plane = vector // (BLOCK_SIZE * HEADS)
+        layer, kv = plane // 2, plane % 2
         if HEADS_INSIDE:
             token, head = vector // HEADS % BLOCK_SIZE, vector % HEADS
         else:
             token, head = vector % BLOCK_SIZE, vector // BLOCK_SIZE % HEADS
         mask = (vector < VECTORS) & (token < count) & (dim < DIM)
-        data = tl.load(src + element_offset(src_stride, plane, source, token, head, dim), mask=mask)
-        tl.store(dst + element_offset(dst_stride, plane, target, token, head, dim), data, mask=mask)
+        data = tl.load(src + element_offset(src_stride, layer, kv, source, token, head, dim), mask=mask)
+        tl.store(dst + element_offset(dst_stride, layer, kv, target, token, head, dim), data, mask=mask)

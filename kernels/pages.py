@@ -1,5 +1,6 @@
 """A pool's tensor together with the layout that says what its bytes mean."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -7,11 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
+from kvscope.kernels.addressing import Strides, kernel_strides
 from kvscope.layouts import AXES, Layout
 
 
 class PerAxis(NamedTuple):
-    """One number for each logical axis. Kernels take strides in this form, so that they read them by name."""
+    """One number for each logical axis."""
 
     layer: int
     kv: int
@@ -44,24 +46,53 @@ class Pages:
         )
         return cls(memory.as_strided(layout.shape, layout.strides), layout)
 
-    @cached_property
-    def logical(self) -> torch.Tensor:
-        """A view with its axes in `AXES` order."""
-        return self.tensor.permute([self.layout.order.index(name) for name in AXES])
+    def viewed_as(self, layout: Layout) -> Self:
+        """The same bytes, taken to be in another layout. Nothing moves, so a wrong one scrambles them."""
+        if layout.dtype != self.layout.dtype or layout.nbytes > self.layout.nbytes:
+            raise ValueError(
+                f"cannot view {self.layout.nbytes:,} bytes of {self.layout.dtype} as {layout.name}, "
+                f"which is {layout.nbytes:,} bytes of {layout.dtype}"
+            )
+        return type(self)(self.tensor.as_strided(layout.shape, layout.strides), layout)
 
     @cached_property
-    def bits(self) -> np.ndarray:
-        """`logical` as raw bits, for the twins: numpy indexes small arrays far faster than torch."""
-        return raw_bits(self.logical)
+    def halves(self) -> tuple[torch.Tensor, ...]:
+        """Views of the keys and of the values: (layer, block, token, head, dim), with split axes split."""
+        return tuple(self._view([name for name in AXES if name != "kv"], kv) for kv in range(2))
+
+    @cached_property
+    def bits(self) -> tuple[np.ndarray, ...]:
+        """`halves` as raw bits, for the twins: numpy indexes small arrays far faster than torch."""
+        return tuple(map(raw_bits, self.halves))
+
+    @property
+    def logical(self) -> torch.Tensor:
+        """The pool with its axes in `AXES` order: a view, or a read-only copy if no strides can give that."""
+        if len(self.layout.axes) == len(AXES):
+            return self._view(AXES, 0)
+        with torch.inference_mode():  # so that a write to the copy raises, instead of being lost
+            return torch.stack([half.reshape(self.sizes[0], *self.sizes[2:]) for half in self.halves], dim=1)
+
+    def read(self, slots: torch.Tensor) -> torch.Tensor:
+        """A copy of what these slots hold: (layer, kv, slot, head, dim)."""
+        blocks, tokens = slots // self.sizes.token, slots % self.sizes.token
+        shape = (self.sizes.layer, len(slots), self.sizes.head, self.sizes.dim)
+        return torch.stack([half[:, blocks, tokens].reshape(shape) for half in self.halves], dim=1)
 
     @cached_property
     def sizes(self) -> PerAxis:
-        return PerAxis(**{axis.name: axis.size for axis in self.layout.axes})
+        return PerAxis(*map(self.layout.size, AXES))
 
     @cached_property
-    def strides(self) -> PerAxis:
-        """In elements."""
-        return PerAxis(**dict(zip(self.layout.order, self.layout.strides, strict=True)))
+    def strides(self) -> Strides:
+        return kernel_strides(self.layout)
+
+    def _view(self, names: Sequence[str], kv: int) -> torch.Tensor:
+        layout = self.layout
+        axes = [axis for name in names for axis in layout.digits(name, kv)]
+        start = self.tensor.storage_offset() + layout.offset({"kv": kv}) // layout.itemsize
+        strides = [axis.stride // layout.itemsize for axis in axes]
+        return self.tensor.as_strided([axis.size for axis in axes], strides, start)
 
     def locate(self, slots: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which of these CPU `slots` lie inside the pool, and the block and token of each that does."""

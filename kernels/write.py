@@ -41,8 +41,8 @@ def write_cache(
 def _twin(pages: Pages, layer: int, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
     inside, blocks, tokens = pages.locate(slots)
     kept = slice(None) if len(blocks) == len(inside) else inside
-    pages.bits[layer, 0, blocks, tokens] = raw_bits(key)[kept]
-    pages.bits[layer, 1, blocks, tokens] = raw_bits(value)[kept]
+    for half, vectors in zip(pages.bits, (key, value), strict=True):
+        half[layer, blocks, tokens] = raw_bits(vectors)[kept].reshape(-1, *half.shape[3:])
 
 
 def _launch(pages: Pages, layer: int, key: torch.Tensor, value: torch.Tensor, slots: torch.Tensor) -> None:
@@ -95,6 +95,5 @@ def _write_kernel(
     values = tl.load(value + token * value_stride[0] + head * value_stride[1] + dim, mask=mask)
     block = slot // BLOCK_SIZE
     if (slot >= 0) & (block < blocks):
-        target = pool + element_offset(stride, 2 * layer, block, slot % BLOCK_SIZE, head, dim)
-        tl.store(target, keys, mask=mask)
-        tl.store(target + stride.kv, values, mask=mask)
+        tl.store(pool + element_offset(stride, layer, 0, block, slot % BLOCK_SIZE, head, dim), keys, mask)
+        tl.store(pool + element_offset(stride, layer, 1, block, slot % BLOCK_SIZE, head, dim), values, mask)

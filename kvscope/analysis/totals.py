@@ -131,5 +131,7 @@ def _cell_bytes(pool: Pool) -> float | None:
     """The bytes of one slot, layer and head."""
     if not isinstance(pool.layout, Layout):
         return None
-    inner = (axis.size for axis in pool.layout.axes if axis.name not in ("layer", "block", "token", "head"))
-    return pool.layout.itemsize * prod(map(float, inner))
+    layout, outer = pool.layout, ("layer", "block", "token", "head")
+    parts = [layout.axes_of(kv) for kv in range(len(layout.parts))]
+    elements = sum(prod(float(axis.size) for axis in axes if axis.name not in outer) for axes in parts)
+    return layout.itemsize * elements / len(parts)  # each part has counted the whole kv axis

@@ -19,6 +19,7 @@ from kvscope.engine.settings import Settings
 from kvscope.engine.streams import Backend, Streams
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.transfers import Transfers
+from kvscope.kernels.checks import check_pages
 from kvscope.kernels.launch import has_triton
 from kvscope.kernels.pages import Pages
 from kvscope.layouts import named_layout
@@ -102,6 +103,7 @@ def _allocate(pool: str, settings: Settings, network: Llama, recorder: Recorder)
     except RuntimeError as error:
         size = f"{layout.nbytes / 2**30:,.1f} GiB"
         raise MemoryError(f"{pool}_blocks={blocks:,} needs {size}, which could not be allocated") from error
+    check_pages("host_layout" if on_host else "layout", pages)
     layers, heads = list(range(network.layers)), list(range(network.kv_heads))
     scheme = digests.SCHEME if settings.digests else None
     recorder.emit(

@@ -36,7 +36,7 @@ def _gather(cache: Cache, pool: str, slots: list[int]) -> xarray.Dataset:
     import xarray  # half a second, which a run that inspects nothing should not pay
 
     index = torch.tensor(slots, dtype=torch.int64, device="cpu")
-    found = cache.pages[pool].logical[:, :, index // cache.block_size, index % cache.block_size]
+    found = cache.pages[pool].read(index)
     key, value = found.float().cpu().numpy().swapaxes(0, 1)
     dims = ("layer", "token", "head", "dim")
     coords: dict[str, Any] = {dim: range(size) for dim, size in zip(dims, key.shape, strict=True)}

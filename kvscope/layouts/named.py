@@ -1,29 +1,46 @@
-"""The layouts that have names. N is the token within a block, H the head and D the head's dimension."""
+"""Give a named layout its sizes."""
 
+from kvscope.layouts.catalog import CATALOG
 from kvscope.layouts.layout import Axis, Layout
 
-ORDERS = {
-    "NHD": ("layer", "kv", "block", "token", "head", "dim"),
-    "HND": ("layer", "kv", "block", "head", "token", "dim"),
-}
-
 ITEMSIZES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_NAMES = {
+    "L": "layer",
+    "2": "kv",
+    "B": "block",
+    "N": "token",
+    "H": "head",
+    "D": "dim",
+    "D/x": "dim",
+    "x": "dim",
+}
 
 
 def named_layout(
     name: str, *, layers: int, blocks: int, block_size: int, heads: int, head_dim: int, dtype: str
 ) -> Layout:
     """A dense pool of these sizes in the memory order called `name`."""
-    if name not in ORDERS:
-        raise ValueError(f"unknown layout {name!r}; choose from {', '.join(ORDERS)}")
+    if name not in CATALOG:
+        raise ValueError(f"unknown layout {name!r}; choose from {', '.join(CATALOG)}")
     if dtype not in ITEMSIZES:
         raise ValueError(f"unsupported dtype {dtype!r}; choose from {', '.join(ITEMSIZES)}")
-    sizes = {"layer": layers, "kv": 2, "block": blocks, "token": block_size, "head": heads, "dim": head_dim}
-    axes: list[Axis] = []
-    stride = ITEMSIZES[dtype]
-    for axis in reversed(ORDERS[name]):
-        if sizes[axis] < 1:
-            raise ValueError(f"the {axis} axis needs a size of at least 1, got {sizes[axis]}")
-        axes.insert(0, Axis(axis, sizes[axis], stride))
-        stride *= sizes[axis]
-    return Layout(name, dtype, ITEMSIZES[dtype], tuple(axes))
+    family, itemsize = CATALOG[name], ITEMSIZES[dtype]
+    sizes = {"L": layers, "2": 2, "B": blocks, "N": block_size, "H": heads, "D": head_dim}
+    for symbol, size in sizes.items():
+        if size < 1:
+            raise ValueError(f"the {_NAMES[symbol]} axis needs a size of at least 1, got {size}")
+    x = 16 // itemsize
+    if family.parts and head_dim % x:
+        raise ValueError(f"{name} in {dtype} needs a head_dim that is a multiple of {x}, got {head_dim}")
+    sizes |= {"x": x, "D/x": head_dim // x}
+
+    def dense(order: str, stride: int, part: str | None = None) -> list[Axis]:
+        axes: list[Axis] = []
+        for symbol in reversed(order.split()):
+            axes.insert(0, Axis(_NAMES[symbol], sizes[symbol], stride, part))
+            stride *= sizes[symbol]
+        return axes
+
+    inner = [axis for part, order in family.parts.items() for axis in dense(order, itemsize, part)]
+    outer = dense(family.order, inner[0].size * inner[0].stride if inner else itemsize)
+    return Layout(name, dtype, itemsize, (*outer, *inner))

@@ -61,6 +61,10 @@ class Rig:
         assert memory[:GUARD].isnan().all()
         assert memory[-GUARD:].isnan().all()
 
+    def fill(self, pages, logical):
+        for half, values in zip(pages.halves, logical.unbind(1), strict=True):
+            half.copy_(values.reshape(half.shape))
+
     def on_cpu(self, pages):
         return Pages(pages.tensor.cpu(), pages.layout)
 
@@ -128,6 +132,8 @@ def gpu():
         {"name": "NHD", "block_size": 1, "heads": 1, "head_dim": 8, "dtype": "bfloat16"},
         {"name": "HND", "block_size": 16, "heads": 2, "head_dim": 64, "dtype": "bfloat16"},
         {"name": "NHD", "block_size": 5, "heads": 2, "head_dim": 128, "dtype": "float32"},
+        {"name": "fused", "block_size": 4, "heads": 3, "head_dim": 16, "dtype": "float16"},
+        {"name": "x-packed", "block_size": 5, "heads": 2, "head_dim": 24, "dtype": "float16"},
     ],
     ids=lambda sizes: "-".join(map(str, sizes.values())),
 )

@@ -23,7 +23,8 @@ def make_batch(rig, shapes, group=3, window=None, spare=2, **geometry):
         tables[row, :blocks] = torch.tensor([free.pop() for _ in range(blocks)])
         seen = torch.arange(max(length - count - window + 1, 0) if window else 0, length)
         unread[1, :, tables[row, seen // size], seen % size] = False
-    pages.logical[unread.to(rig.device)] = torch.nan
+    for kv, half in enumerate(pages.halves):
+        half[unread[:, kv].to(rig.device)] = torch.nan
     starts = [0, *itertools.accumulate(count for count, _ in shapes)]
     heads = pages.sizes.head * group
     query = rig.random(starts[-1], heads + 2, pages.sizes.dim, dtype=pages.tensor.dtype)[:, :heads]

@@ -64,10 +64,11 @@ def test_equals_the_definition(rig, geometry):
     assert digests(rig, pages, slots) == expected
 
 
-def test_many_slots_equal_the_twin_in_another_layout(rig, cpu):
+@pytest.mark.parametrize("name", ["HND", "x-packed"])
+def test_many_slots_equal_the_twin_in_another_layout(rig, cpu, name):
     sizes = {"layers": 12, "heads": 3, "head_dim": 128, "dtype": "float16"}
-    pages, other = rig.pages("NHD", **sizes), cpu.pages("HND", **sizes)
-    other.logical.copy_(pages.logical)
+    pages, other = rig.pages("NHD", **sizes), cpu.pages(name, **sizes)
+    cpu.fill(other, pages.logical)
     with rig.twin():
         expected = [digests(cpu, other, [slot])[0] for slot in range(18)]
     assert digests(rig, pages, range(18)) == expected

@@ -7,11 +7,11 @@ from kvscope.kernels.pages import Pages
 
 
 def moved(src, dst, pairs):
-    expected = dst.logical.clone()
+    expected, values = dst.logical.clone(), src.logical
     for source, target, count in pairs:
         for token in range(src.sizes.token):
             if token < count and 0 <= source < src.sizes.block and 0 <= target < dst.sizes.block:
-                expected[:, :, target, token] = src.logical[:, :, source, token]
+                expected[:, :, target, token] = values[:, :, source, token]
     return expected
 
 
@@ -25,7 +25,7 @@ def check_move(rig, src, dst, pairs):
     rig.assert_holds(dst, expected)
 
 
-@pytest.mark.parametrize("name", ["NHD", "HND"])
+@pytest.mark.parametrize("name", ["NHD", "HND", "x-packed"])
 def test_between_pools(rig, geometry, name):
     src, dst = rig.pages(**geometry), rig.pages(**{**geometry, "name": name}, blocks=9)
     size, before = src.sizes.token, src.logical.clone()
@@ -66,7 +66,7 @@ def test_a_replay_reads_new_values(rig):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["NHD", "HND"])
+@pytest.mark.parametrize("name", ["NHD", "HND", "x-packed"])
 def test_through_pinned_memory(gpu, geometry, name):
     pages, size = gpu.pages(**geometry), geometry["block_size"]
     host = Pages.allocate(gpu.pages(**{**geometry, "name": name}, blocks=9).layout, torch.device("cpu"), True)

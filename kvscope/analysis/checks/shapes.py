@@ -66,7 +66,7 @@ class Layouts:
 
         def word() -> Finding:
             sides = (("The pool", own), (f"The {role[0]}", layout))
-            details = [f"{side}: {_axes(given)}." for side, given in sides if isinstance(given, Layout)]
+            details = [f"{side}: {given}." for side, given in sides if isinstance(given, Layout)]
             message = f"a {role[0]} takes {pool.name} for {claim}"
             return Finding(message=message, pool=pool.name, request=request, details=details)
 
@@ -83,8 +83,3 @@ def _alike(one: Layout | str, other: Layout | str) -> bool:
     # Full layouts are alike if they put every element at the same byte. An axis of size 1 moves none.
     axes = [{axis for axis in layout.axes if axis.size > 1} for layout in (one, other)]
     return (one.dtype, one.itemsize, axes[0]) == (other.dtype, other.itemsize, axes[1])
-
-
-def _axes(layout: Layout) -> str:
-    axes = ", ".join(f"{axis.name} {axis.size} x {axis.stride} B" for axis in layout.axes)
-    return f"{layout.name}, {layout.dtype} ({axes})"

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from kvscope.kernels.pages import Pages
-from kvscope.layouts import AXES, ORDERS, Axis, Layout, named_layout
+from kvscope.layouts import AXES, Axis, Layout, named_layout
 
+ORDERS = ["NHD", "HND", "fused"]
 SIZES = {"layers": 2, "blocks": 3, "block_size": 5, "heads": 4, "head_dim": 6}
 LOGICAL_SHAPE = (2, 2, 3, 5, 4, 6)
 
@@ -41,7 +42,6 @@ def test_pages_are_zeros_with_a_logical_view(name):
     pages = Pages.allocate(layout_of(name), torch.device("cpu"), pinned=True)
     assert (pages.tensor.shape, pages.tensor.stride()) == (pages.layout.shape, pages.layout.strides)
     assert pages.logical.shape == pages.sizes == LOGICAL_SHAPE
-    assert pages.logical.stride() == pages.strides
     position = (1, 0, 2, 3, 1, 4)
     pages.logical[position] = 1
     assert pages.tensor.flatten().nonzero().item() * 2 == pages.layout.offset(
