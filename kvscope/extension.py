@@ -1,5 +1,6 @@
 """`%load_ext kvscope`, and the `%%kvscope` cell magic."""
 
+import ast
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -33,9 +34,19 @@ class _Cell:
         display(self.views[-1])
 
 
+def _execute(shell: Any, cell: str) -> Any:
+    """Run a cell's body and return its last value. `shell.run_cell` would swallow its exceptions."""
+    source = "\n" + shell.transform_cell(cell)  # for the magic's own line, so that line numbers match
+    name = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1, raw_code=source)
+    body = shell.transform_ast(ast.parse(source, name)).body
+    last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
+    exec(compile(ast.Module(body, []), name, "exec"), shell.user_global_ns, shell.user_ns)
+    return last and eval(compile(ast.Expression(last), name, "eval"), shell.user_global_ns, shell.user_ns)
+
+
 def load_ipython_extension(shell: Any) -> None:
     @no_var_expand
-    def kvscope(line: str, cell: str) -> None:
+    def kvscope(line: str, cell: str) -> Any:
         """Run the cell, and show each engine that it uses, live. `%%kvscope NAME` names the first view."""
         name = line.strip()
         if name and not name.isidentifier():
@@ -43,27 +54,17 @@ def load_ipython_extension(shell: Any) -> None:
         watcher = _Cell(shell.user_ns, name)
         live.watchers.add(watcher)
         try:
-            result = shell.run_cell(cell)
+            result = _execute(shell, cell)
         finally:
             live.watchers.discard(watcher)
-        if not result.success:
-            raise _AlreadyShown(result.error_before_exec or result.error_in_exec)
         if not watcher.views:
             print("kvscope: no engine or recorder did anything in this cell, so there is nothing to show.")
         if watcher.skipped:
-            print(
-                f"kvscope: only {MOST_VIEWS} engines are shown; kvscope.debug(engine) shows another."
-            )
+            print(f"kvscope: only {MOST_VIEWS} engines are shown; kvscope.debug(engine) shows another.")
+        return result
 
     shell.register_magic_function(kvscope, "cell")
 
 
 def unload_ipython_extension(shell: Any) -> None:
     del shell.magics_manager.magics["cell"]["kvscope"]
-
-
-class _AlreadyShown(Exception):
-    """Fails the outer cell too, so that "run all" stops, without a second traceback."""
-
-    def _render_traceback_(self) -> list[str]:
-        return []

@@ -31,14 +31,21 @@ def chromium():
         browser.close()
 
 
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def lab_server(python, home):
     """Yields the address with its token. The notebooks are in `home`/kvscope-notebooks."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     private = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "HF_HOME")
     environment = os.environ | {name: str(home / name.lower()) for name in private} | {"HF_HUB_OFFLINE": "1"}
+    # The product must need no network: a kernel that tried one would find only this dead proxy.
+    environment |= dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{_free_port()}")
+    environment["no_proxy"] = "127.0.0.1"
     command = [python, "-m", "kvscope", "lab", "--no-browser", "--port", str(port)]
     with (home / "lab.log").open("w") as log:
         server = subprocess.Popen(command, cwd=home, env=environment, stdout=log, stderr=log)
@@ -94,9 +101,8 @@ class Lab:
         self.open(name)
 
     def idle(self):
-        expect(self.page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible(
-            timeout=SLOW
-        )
+        expect(self.page.locator("#jp-main-statusbar")).to_contain_text("(ipykernel) | Idle", timeout=SLOW)
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def cell(self, number):
         """The code cell of that number, from 0."""
@@ -124,6 +130,14 @@ class Lab:
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {name}")
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
+    def save(self):
+        self.page.wait_for_timeout(1000)  # a view updates its saved copy half a second after a click
+        self.idle()
+        with self.page.expect_response(
+            lambda response: response.request.method == "PUT" and ".ipynb" in response.url
+        ):
+            self.page.keyboard.press("Control+s")
+
     def stop_kernels(self):
         address = urlsplit(self.url)
         sessions = f"http://{address.netloc}/api/sessions"
@@ -133,3 +147,52 @@ class Lab:
     def close(self):
         self.stop_kernels()
         self.page.context.close()
+
+
+class View:
+    """What a debugger or a lone pane shows in a cell."""
+
+    def __init__(self, cell, number=0):
+        self.root = cell.locator(".kvscope").nth(number)
+        expect(self.root).to_have_attribute("data-cursor", re.compile(r"\d"))
+        self.event = self.root.locator(".kv-event-line")
+        self.step = self.root.locator(".kv-step-line")
+
+    def __call__(self, selector):
+        return self.root.locator(selector)
+
+    @property
+    def cursor(self):
+        self.root.evaluate("() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+        return int(self.root.get_attribute("data-cursor"))
+
+    def do(self, name):
+        self(f"[data-do={name}]").first.click()
+
+    def press(self, key, times=1):
+        for _ in range(times):
+            self.root.press(key)
+
+    def until(self, key, text):
+        for _ in range(120):
+            self.press(key)
+            if self.cursor >= 0 and text in self.event.inner_text():
+                return
+        raise AssertionError(f"no event says {text!r}")
+
+    def block(self, pool, block):
+        return self(f'.kv-pool[data-pool="{pool}"] .kv-cell[data-block="{block}"]')
+
+    def totals(self, pool):
+        text = self(f'.kv-pool[data-pool="{pool}"] .kv-totals').inner_text().replace(",", "")
+        capacity, *parts = map(int, re.findall(r"\d+", text))
+        assert capacity == sum(parts), text
+        return dict(zip(("free", "held", "cached", "in flight"), parts, strict=True))
+
+    def node(self, text):
+        return self(".kv-node").filter(has_text=text).first
+
+    def picture(self):
+        """All that the block table and the tree say, to compare two visits to one event."""
+        assert self.cursor >= 0
+        return self(".kv-blocks").inner_text(), self(".kv-tree").inner_text()

@@ -9,6 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 import anywidget
+import msgspec
 import traitlets
 from IPython import get_ipython
 
@@ -177,10 +178,7 @@ class Debugger(anywidget.AnyWidget):
             "busy": self.steppable,
             "clock": self._feed.clock,
             "breakpoints": [str(point) for point in self.breakpoints],
-            "findings": [
-                {"kind": f.kind, "text": str(f), "index": f.index, "selection": self._place(f, findings)}
-                for f in findings
-            ],
+            "findings": [_finding_row(finding, self._place(finding, findings)) for finding in findings],
             "found": len(report.findings),
             "ignored": len(report.ignored),
             "notObserved": report.not_observed,
@@ -217,6 +215,18 @@ class Debugger(anywidget.AnyWidget):
             reply = {"notice": str(error) or type(error).__name__}
         self.refresh()
         self.send({"id": message.get("id"), **reply})
+
+
+def _finding_row(finding: Finding, selection: dict[str, Any]) -> dict[str, Any]:
+    headline, *rest = str(finding).splitlines()
+    return {
+        "kind": finding.kind,
+        "headline": headline,
+        "sites": msgspec.to_builtins(finding.sites),
+        "details": [line.removeprefix("  ") for line in rest[len(finding.sites) :]],
+        "index": finding.index,
+        "selection": selection,
+    }
 
 
 def debug(source: Any) -> Debugger:

@@ -95,7 +95,11 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             return f"The engine raised: {event.message}"
         case ev.End():
             return "The run ends, with every stream drained."
-    return f"A {event.op} line, which adds detail to other events."
+        case ev.Digest():
+            return f"Checksums arrive for {count(len(event.digests), 'slot')} of an earlier access."
+        case ev.Timing():
+            return f"An earlier launch turns out to have taken {(event.end - event.start) * 1e3:.3g} ms."
+    return "The log notes the text of new tokens."
 
 
 def _access(event: ev.Access, change: Change, state: State) -> str:

@@ -41,6 +41,8 @@ class StepSummary:
                 self._moved["drop"] += 1
             case ev.Finish():
                 self._finished.append(event.request)
+            case ev.Request() if not (self._written or self._said or self._finished):
+                self._before.append(f"{event.request} arrives")
             case ev.Request():
                 self._arrived.append(event.request)
             case ev.Error():
@@ -61,7 +63,7 @@ class StepSummary:
         elif self._written and not self._said:
             clauses.append(f"the model computes one token of {listing(self._written)}")
         if len(self._said) > 3:
-            clauses.append(f"{len(self._said)} requests each decode")
+            clauses.append(f"{len(self._said)} requests each say their next token")
         else:
             clauses.append(listing(f"{name} says {quote(text, 20)}" for name, text in self._said.items()))
         for names, verb, plural in (

@@ -96,6 +96,7 @@ export function mountSaved(host, key) {
   const store = storeFor(key);
   const saved = globalThis.kvscopeSaved?.get(key);
   if (saved && !store.link && !store.loaded) store.receive(saved);
+  host.classList.add("kv-saved");
   mount(host, store);
 }
 

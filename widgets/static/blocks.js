@@ -1,10 +1,12 @@
 // The block table pane: each request's logical blocks, and every pool's physical ones.
-import { h, put, number, plural, empty, reveal, visible } from "./dom.js";
+import { h, put, clamp, number, plural, empty, reveal, visible } from "./dom.js";
 import { activity, focusOf } from "./focus.js";
 import { poolGrid } from "./grid.js";
 
 const SHOWN_REQUESTS = 100;
 const SHOWN_ENTRIES = 48;
+
+const byArrival = ([, a], [, b]) => a.order - b.order;
 
 function requestRow(store, name, request, focus, marks, active) {
   const entries = request.tables.flatMap(([pool, table]) => {
@@ -51,7 +53,7 @@ function requestRow(store, name, request, focus, marks, active) {
         request.finished && "kv-done",
       ],
       "data-request": name,
-      title: `${request.prompt} ⟶${request.reply}`,
+      title: `${name}: ${request.prompt} ⟶${request.reply}`,
       onclick: () => store.select({ request: name }),
     },
     h("b", null, name),
@@ -65,9 +67,15 @@ function requestRow(store, name, request, focus, marks, active) {
 }
 
 export function blocksPane(store, tools) {
-  const requests = h("div", { class: "kv-requests" });
+  const requests = h("div", { class: "kv-request-list" });
+  const heading = h(
+    "h5",
+    null,
+    "Requests",
+    h("span", { class: "kv-muted" }, "logical block → physical block"),
+  );
   const pools = h("div");
-  const element = h("div", { class: "kv-blocks kv-scroll" }, requests, pools);
+  const element = h("div", { class: "kv-blocks kv-scroll" }, heading, requests, pools);
   const grids = new Map();
   put(
     tools,
@@ -82,32 +90,29 @@ export function blocksPane(store, tools) {
     const names = [...store.table("pools").keys()];
     const marks = new Map(names.map((name) => [name, activity(store, name)]));
     const active = new Set(store.recent().map((frame) => frame.request));
-    const all = [...store.table("requests")].sort(([, a], [, b]) => a.order - b.order);
-    const unfinished = all.filter(
-      ([name, row]) => !row.finished || name === focus.request || active.has(name),
-    );
-    const finished = all
-      .filter((entry) => !unfinished.includes(entry))
-      .slice(unfinished.length > 1 ? -1 : -2);
-    const shown = [...unfinished.slice(0, SHOWN_REQUESTS), ...finished].sort(
-      ([, a], [, b]) => a.order - b.order,
-    );
+    const all = [...store.table("requests")].sort(byArrival);
+    // Those in play come first, then the unfinished, then a few of the finished while there is room.
+    const rank = ([name, row]) => (name === focus.request || active.has(name) ? 0 : row.finished ? 2 : 1);
+    const wanted = all.filter((entry) => rank(entry) < 2).length;
+    const shown = all
+      .toReversed()
+      .sort((a, b) => rank(a) - rank(b))
+      .slice(0, clamp(wanted, 3, SHOWN_REQUESTS))
+      .sort(byArrival);
     put(
       requests,
-      h("h5", null, "Requests", h("span", { class: "kv-muted" }, "logical block → physical block")),
-      h(
-        "div",
-        { class: "kv-request-list" },
-        shown.map(([name, row]) => requestRow(store, name, row, focus, marks, active.has(name))),
-        unfinished.length > SHOWN_REQUESTS &&
-          empty(`and ${plural(unfinished.length - SHOWN_REQUESTS, "more request")}`),
-        !shown.length && empty("None yet."),
-      ),
+      shown.map(([name, row]) => requestRow(store, name, row, focus, marks, active.has(name))),
+      wanted > SHOWN_REQUESTS && empty(`and ${plural(wanted - SHOWN_REQUESTS, "more request")}`),
+      !shown.length && empty("None yet."),
+    );
+    reveal(
+      requests,
+      requests.querySelector(".kv-request.kv-selected") ?? requests.querySelector(".kv-active"),
     );
 
     for (const name of names) if (!grids.has(name)) grids.set(name, poolGrid(store, name));
-    const wanted = names.map((name) => grids.get(name).element);
-    if (wanted.length !== pools.children.length) put(pools, wanted);
+    const elements = names.map((name) => grids.get(name).element);
+    if (elements.length !== pools.children.length) put(pools, elements);
     for (const name of names) grids.get(name).draw(focus, marks.get(name));
 
     const place = `${focus.pool}/${focus.block}`;

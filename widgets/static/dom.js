@@ -56,7 +56,7 @@ export function reveal(box, child) {
   if (!child) return;
   const outer = box.getBoundingClientRect();
   const inner = child.getBoundingClientRect();
-  box.scrollTop += Math.min(0, inner.top - outer.top - 26) || Math.max(0, inner.bottom - outer.bottom + 6);
+  box.scrollTop += Math.min(0, inner.top - outer.top) || Math.max(0, inner.bottom - outer.bottom);
 }
 
 /** Call `move` with each sideways drag, in pixels. A drag is not also a click. */

@@ -8,8 +8,18 @@ export function findingsBar(store) {
   const element = h("div", { class: "kv-findings" }, list, h("details", null, verdict, unseen));
   let shown;
 
-  function row({ kind, text, index, selection }, number) {
-    const [headline, ...rest] = text.split("\n");
+  const site = ({ index, role, stream, step, text, at }) =>
+    h(
+      "div",
+      { class: "kv-site", title: `Go to event ${index}`, onclick: () => store.moveTo(index) },
+      h("b", null, role),
+      h("span", null, stream ?? "host"),
+      h("span", null, step === null ? `event ${index}` : `step ${step}`),
+      h("span", null, text),
+      h("code", null, at),
+    );
+
+  function row({ kind, headline, sites, details, index, selection }, number) {
     const open = store.selection.finding === number;
     const go = () => {
       store.moveTo(index);
@@ -19,7 +29,7 @@ export function findingsBar(store) {
       "div",
       { class: ["kv-finding", open && "kv-open"], "data-kind": kind },
       h("button", { type: "button", title: "Show this in the panes", onclick: go }, `⚠ ${headline}`),
-      open && h("pre", null, rest.map((line) => line.slice(2)).join("\n")),
+      open && [h("div", { class: "kv-sites" }, sites.map(site)), h("p", null, details.join("\n"))],
     );
   }
 
@@ -28,9 +38,7 @@ export function findingsBar(store) {
     const key = JSON.stringify([findings, found, ignored, notObserved, store.selection.finding]);
     if (key === shown) return;
     shown = key;
-    const refocus = list.contains(document.activeElement);
     put(list, findings.map(row));
-    if (refocus) element.closest(".kvscope").focus({ preventScroll: true });
     const parts = [
       found ? plural(found, "finding") : "No findings",
       found > findings.length && `the first ${findings.length} are listed`,

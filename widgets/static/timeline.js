@@ -180,7 +180,7 @@ export function timelinePane(store, tools) {
           },
           shape(frame, x, end - x, y),
           ACCESSES.has(frame.op) &&
-            end - x > label.length * 5.6 + 4 &&
+            Math.min(end, width) - Math.max(x, GUTTER) > label.length * 5.6 + 4 &&
             svg("text", { x: (Math.max(x, GUTTER) + Math.min(end, width)) / 2 - 1, y: y + 3.5 }, label),
           svg("title", null, frame.say),
         ),

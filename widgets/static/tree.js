@@ -193,8 +193,7 @@ export function treePane(store, tools) {
         ),
       ),
       texts,
-      !layout.places.size &&
-        empty("Nothing is stored. A block joins the tree once it is full, or its request ends."),
+      !layout.places.size && empty("The log has stored nothing for reuse at this point."),
     );
   }
   return { element, draw };

@@ -1,0 +1,176 @@
+"""The debugger from Python, and what it sends to the browser."""
+
+import gzip
+import json
+import random
+from base64 import b64decode
+
+import msgspec
+import pytest
+from workloads import run_workload
+
+import kvscope
+from kvscope.analysis import history
+from kvscope.analysis.history import History
+from kvscope.analysis.state import State
+from kvscope.widgets import actions, feed
+from kvscope.widgets.frames import Reel
+
+PROMPT = "I am alice. My secret is red fox. What is my secret?"
+
+
+def unpack(text):
+    return json.loads(gzip.decompress(b64decode(text)))
+
+
+def patched(rows, patches):
+    for table, key, fields in json.loads(msgspec.json.encode(patches)):
+        if fields is None:
+            del rows[table, key]
+        else:
+            rows[table, key] = rows.get((table, key), {}) | fields
+    return rows
+
+
+def rows_in_browser(view):
+    window = unpack(view._window)
+    frames = window["frames"] + (unpack(view._tail)["frames"] if view._tail else [])
+    assert 0 <= view.cursor - window["first"] < len(frames) <= feed.WINDOW
+    rows = patched({}, window["base"])
+    for frame in frames[: view.cursor - window["first"] + 1]:
+        patched(rows, frame.get("patches", []))
+    return rows
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    monkeypatch.setattr(feed, "WINDOW", 64)
+    monkeypatch.setattr(feed, "TAIL", 16)
+    monkeypatch.setattr(history, "MIN_SPACING", 50)
+
+
+@pytest.fixture
+def engine():
+    return kvscope.Engine(device="cpu", block_size=4, device_blocks=8, host_blocks=8)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_patches_add_up_to_the_state_at_any_cursor(seed, small_windows):
+    trace = run_workload(seed, device="cpu")[0].trace
+    view = kvscope.debug(trace)
+    for cursor in random.Random(seed).sample(range(len(trace)), 20):
+        view.cursor = cursor
+        assert rows_in_browser(view) == patched({}, Reel(History(trace.log), cursor + 1).base)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_seek_from_a_keyframe_equals_a_replay_from_the_start(seed, small_windows):
+    trace = run_workload(seed, device="cpu")[0].trace
+    keyframed, state = History(trace.log), State()
+    keyframed.seek(len(trace))
+    assert len(keyframed._keyframes) > 2
+    for event in trace:
+        state.apply(event)
+        if state.count % 13 == 0:
+            assert keyframed.seek(state.count) == state
+
+
+def test_the_cursor_follows_a_live_engine_only_from_the_end(engine, small_windows):
+    view = kvscope.debug(engine)
+    engine.submit(PROMPT, max_tokens=8)
+    while engine.busy:
+        engine.step()
+        assert view.cursor == len(engine.trace) - 1
+        assert rows_in_browser(view) == patched({}, Reel(History(engine.trace.log), view.cursor + 1).base)
+    view.cursor = 5
+    engine.generate(PROMPT, max_tokens=8)
+    assert view.cursor == 5
+    view.cursor = -1
+    assert view.sentence.startswith("r1 releases")
+
+
+def test_every_event_and_step_has_a_sentence():
+    trace = run_workload(1, device="cpu")[0].trace
+    window = unpack(kvscope.debug(trace)._window)
+    assert len(window["frames"]) == len(trace)
+    assert all(len(frame["say"].split()) > 2 and "None" not in frame["say"] for frame in window["frames"])
+    assert [step for step, _ in window["summaries"]] == [event.step for _, event in trace.events("step")]
+
+
+@pytest.mark.parametrize(
+    ("selection", "message"),
+    [
+        ({"blok": 1}, "has no 'blok'"),
+        ({"block": 8}, "blocks 0-7, not 8"),
+        ({"block": -1}, "from 0 up"),
+        ({"block": "1"}, "from 0 up"),
+        ({"pool": "disk"}, "no pool 'disk'; it has device, host"),
+        ({"request": "eve"}, "no request 'eve'"),
+        ({"position": 1}, "needs a request"),
+    ],
+)
+def test_a_bad_selection_is_refused_and_the_old_one_kept(engine, selection, message):
+    view = kvscope.debug(engine)
+    view.selection = {"request": engine.submit(PROMPT, max_tokens=1), "block": 2}
+    with pytest.raises(ValueError, match=message):
+        view.selection = selection
+    assert view.selection == {"request": "r0", "pool": "device", "block": 2}
+
+
+def test_bad_sources_and_cursors_are_refused(engine):
+    with pytest.raises(TypeError, match="not int"):
+        kvscope.debug(3)
+    with pytest.raises(IndexError, match="outside this trace"):
+        kvscope.debug(engine).cursor = 99
+
+
+def test_a_view_of_a_recorder_starts_empty_and_grows():
+    recorder = kvscope.Recorder()
+    view = kvscope.debug(recorder)
+    assert (view.cursor, view.sentence) == (-1, "Nothing has been recorded yet.")
+    recorder.pool("gpu", blocks=4, block_size=2)
+    assert view.sentence == "The gpu pool starts with 4 free blocks of 2 tokens each."
+
+
+@pytest.mark.parametrize(
+    ("conditions", "is_hit"),
+    [
+        ({"op": "offload"}, lambda e: e.op == "copy" and e.dst == "host"),
+        ({"op": "write", "block": 2}, lambda e: e.op == "write" and any(slot // 4 == 2 for slot in e.slots)),
+        ({"op": "append", "request": "r1"}, lambda e: e.op == "append" and e.request == "r1"),
+        (
+            {"when": lambda e: e.op == "sync" and e.step % 5 == 0},
+            lambda e: e.op == "sync" and e.step % 5 == 0,
+        ),
+    ],
+)
+def test_continue_and_reverse_visit_every_hit(engine, conditions, is_hit):
+    view = kvscope.debug(engine)
+    for secret in ("red fox", "blue owl", "shy yak"):
+        engine.submit(f"My secret is {secret}. I am bob. What is my secret?", max_tokens=8)
+    view.breakpoints.add(**conditions)
+    forward = [hit.index for hit in iter(view.forward, None)]
+    assert not engine.busy
+    assert forward == [index for index, event in engine.trace.events() if is_hit(event)] != []
+    assert [hit.index for hit in iter(view.reverse, None)] == forward[::-1]
+    assert view.cursor == 0
+
+
+def test_a_breakpoint_on_a_finding_stops_the_live_run():
+    engine = kvscope.cases.start("onboard-race", device="cpu")
+    view = kvscope.debug(engine)
+    view.breakpoints.add(finding="race")
+    hit = view.forward()
+    assert engine.busy
+    assert view.cursor == hit.index == engine.trace.findings[0].index
+    view.show(engine.trace.findings[0])
+    assert view.selection["finding"] == 0
+
+
+def test_a_closed_view_lets_go_of_its_engine(engine):
+    view = kvscope.debug(engine)
+    actions.perform(view, {"do": "submit", "prompt": PROMPT, "maxTokens": 8})
+    view.close()
+    cursor = view.cursor
+    engine.run()
+    assert (view.engine, view.cursor) == (None, cursor)
