@@ -1,9 +1,11 @@
 """Known bugs, reproduced in kvscope's engine: each is a small workload and a small override of a part."""
 
 import re
+from collections.abc import Mapping
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
-from kvscope.cases import onboard_race, partial_reuse_race
 from kvscope.cases.case import Catalog
 from kvscope.cases.diffs import Diff, compare
 from kvscope.engine.engine import Engine
@@ -16,7 +18,9 @@ from kvscope.trace import Trace
 
 __all__ = ["CASES", "diff", "replies", "run", "start"]
 
-CASES = Catalog({case.name: case for case in (onboard_race.CASE, partial_reuse_race.CASE)})
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+
+CASES = Catalog({module.CASE.name: module.CASE for module in _MODULES if hasattr(module, "CASE")})
 """The cases by name. It prints as a list of them and their variants."""
 
 _SECRET = re.compile(re.escape(language.SECRET).replace(re.escape("{}"), r"(\w+ \w+)"), re.IGNORECASE)
@@ -27,20 +31,40 @@ def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: A
 
     `engine_options` go to `Engine` and win over the case's own; `parts=[...]` replaces the variant's parts.
     """
-    case = CASES[name]
-    chosen = case.variant(variant)
-    options = {"parts": chosen.parts, **case.options, **chosen.options, **engine_options}
-    engine = Engine(seed=seed, **options)
-    for request, prompt in (chosen.prompts or case.prompts).items():
+    if CASES[name].drive:
+        raise ValueError(f"{name} takes more than one engine; kvscope.cases.run gives its trace")
+    prompts, options = _recipe(name, variant, seed, engine_options)
+    engine = Engine(**options)
+    for request, prompt in prompts.items():
         engine.submit(prompt, name=request, max_tokens=7)  # the length of a right reply
     return engine
 
 
 def run(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Trace:
-    """Run a case to its end. On a CPU, `seed` chooses among the orders that the streams' waits allow."""
-    with start(name, variant, seed, **engine_options) as engine:
+    """Run a case to its end, or to the exception that its bug raises, which is then in the trace.
+
+    On a CPU, `seed` chooses among the orders that the streams' waits allow.
+    """
+    if drive := CASES[name].drive:
+        return drive(*_recipe(name, variant, seed, engine_options))
+    engine = start(name, variant, seed, **engine_options)
+    try:
         engine.run()
+    except Exception:
+        if not isinstance(engine.trace[-1], events.Error):
+            raise
+    else:
+        engine.close()
     return engine.trace
+
+
+def _recipe(
+    name: str, variant: str, seed: int, given: dict[str, Any]
+) -> tuple[Mapping[str, str], dict[str, Any]]:
+    case = CASES[name]
+    chosen = case.variant(variant)
+    options = {"parts": chosen.parts, "seed": seed, **case.options, **chosen.options, **given}
+    return chosen.prompts or case.prompts, options
 
 
 def replies(run: Trace | Engine) -> SideBySide:

@@ -1,10 +1,11 @@
 """What a case is made of: a workload, and variants that each replace some of the engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvscope.analysis.words import listing
+from kvscope.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Case:
     """By the request's name, in order of arrival."""
     options: Mapping[str, Any]
     variants: Mapping[str, Variant]
+    drive: Callable[[Mapping[str, str], dict[str, Any]], Trace] | None = None
+    """Runs prompts under engine options, if one engine stepping through them is not enough."""
 
     def variant(self, name: str) -> Variant:
         if name not in self.variants:

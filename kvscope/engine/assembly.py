@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvscope.engine.blocks import DEVICE, HOST
+from kvscope.engine import windows
 from kvscope.engine.cache import Cache
 from kvscope.engine.cuda import CudaStreams
 from kvscope.engine.fences import Fences
 from kvscope.engine.manager import CacheManager
 from kvscope.engine.models import Llama
+from kvscope.engine.pools import allocate_pools
 from kvscope.engine.queues import CpuQueues
 from kvscope.engine.runner import Runner
 from kvscope.engine.scheduler import Scheduler
@@ -19,11 +20,7 @@ from kvscope.engine.settings import Settings
 from kvscope.engine.streams import Backend, Streams
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.transfers import Transfers
-from kvscope.kernels.checks import check_pages
 from kvscope.kernels.launch import has_triton
-from kvscope.kernels.pages import Pages
-from kvscope.layouts import named_layout
-from kvscope.log import digests, events
 from kvscope.trace import Recorder
 
 PARTS = (Streams, Cache, Fences, Transfers, Tiers, CacheManager, Scheduler, Runner)
@@ -58,15 +55,21 @@ def resolve_parts(overrides: Iterable[type]) -> dict[type, type]:
     return classes
 
 
+def _combine(part: type[T], classes: list[type]) -> type[T]:
+    """One class from those that derive from `part`. Earlier ones wrap later ones, through `super()`."""
+    kin = [one for one in dict.fromkeys(classes) if issubclass(one, part)]
+    bases = [one for one in kin if not any(other is not one and issubclass(other, one) for other in kin)]
+    return bases[0] if len(bases) == 1 else type(part.__name__, tuple(bases), {})
+
+
 class Parts:
     def __init__(self, settings: Settings, network: Llama, recorder: Recorder, classes: dict[type, type]):
         def build(part: type[T], *args: Any) -> T:
-            return classes[part](*args)
+            return _combine(part, [classes[part], *mixins])(*args)
 
+        mixins = windows.mixins(settings, network)
         device = network.device
-        pages = {DEVICE: _allocate(DEVICE, settings, network, recorder)}
-        if settings.host_blocks:
-            pages[HOST] = _allocate(HOST, settings, network, recorder)
+        pages = allocate_pools(settings, network, recorder)
         width = min(settings.device_blocks, -(-network.max_positions // settings.block_size))
         tables = torch.zeros(settings.max_batch, width, dtype=torch.int64, device=device)
         backend: Backend
@@ -83,30 +86,3 @@ class Parts:
         self.manager = build(CacheManager, settings, self.tiers, self.transfers, recorder)
         self.scheduler = build(Scheduler, settings, self.manager, recorder)
         self.runner = build(Runner, settings, network, self.cache, self.fences)
-
-
-def _allocate(pool: str, settings: Settings, network: Llama, recorder: Recorder) -> Pages:
-    on_host = pool == HOST
-    blocks = settings.host_blocks if on_host else settings.device_blocks
-    layout = named_layout(
-        settings.host_layout if on_host else settings.layout,
-        layers=network.layers,
-        blocks=blocks,
-        block_size=settings.block_size,
-        heads=network.kv_heads,
-        head_dim=network.head_dim,
-        dtype=settings.dtype,
-    )
-    try:
-        device = torch.device("cpu") if on_host else network.device
-        pages = Pages.allocate(layout, device, pinned=on_host and network.device.type == "cuda")
-    except RuntimeError as error:
-        size = f"{layout.nbytes / 2**30:,.1f} GiB"
-        raise MemoryError(f"{pool}_blocks={blocks:,} needs {size}, which could not be allocated") from error
-    check_pages("host_layout" if on_host else "layout", pages)
-    layers, heads = list(range(network.layers)), list(range(network.kv_heads))
-    scheme = digests.SCHEME if settings.digests else None
-    recorder.emit(
-        events.Pool(pool, blocks, settings.block_size, pool, layers, heads, layout=layout, digest=scheme)
-    )
-    return pages

@@ -15,7 +15,7 @@ from kvscope import live
 from kvscope.engine.assembly import Parts, choose_device, resolve_parts
 from kvscope.engine.intake import Intake, Prompt, as_batch
 from kvscope.engine.interrupts import uninterrupted
-from kvscope.engine.models import load_model
+from kvscope.engine.models import Model, load_model
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings, parse
 from kvscope.engine.streams import STREAMS
@@ -48,7 +48,7 @@ class Engine:
         self.settings = parse(Settings, {"host_layout": options.get("layout", "NHD"), **options})
         self.device = choose_device(device)
         classes = resolve_parts(parts)
-        self.model = load_model(model, self.device, getattr(torch, self.settings.dtype))
+        self.model = self._load(model)
         self.recorder = Recorder()
         self.trace = self.recorder.trace
         self.parts = Parts(self.settings, self.model.network, self.recorder, classes)
@@ -170,6 +170,9 @@ class Engine:
         pools = f"{self.settings.device_blocks} device and {self.settings.host_blocks} host blocks"
         pools += f" of {self.settings.block_size}"
         return f"<Engine {self.model.name} on {self.device}, {pools}, {self.steps} steps>"
+
+    def _load(self, model: str | os.PathLike[str] | None) -> Model:
+        return load_model(model, self.device, getattr(torch, self.settings.dtype))
 
     def _step(self) -> list[Request]:
         parts = self.parts

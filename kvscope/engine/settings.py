@@ -19,6 +19,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     block_size: Size = 16
     device_blocks: Positive = 64
     host_blocks: Annotated[int, Meta(ge=0, le=MAX_BLOCKS)] = 256
+    window_blocks: Positive | None = None
+    attention: Literal["paged", "gather"] = "paged"
     layout: str = "NHD"
     host_layout: str = "NHD"
     write_policy: Literal["write-back", "write-through"] = "write-back"

@@ -38,6 +38,7 @@ class Workspace:
 class Llama:
     def __init__(self, arch: Architecture, weights: Weights) -> None:
         self.layers = len(arch.windows)
+        self.layer_ids = range(self.layers)  # as the whole model numbers them
         self.heads = arch.heads
         self.kv_heads = arch.kv_heads
         self.head_dim = arch.head_dim
