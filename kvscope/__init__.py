@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvscope.trace import TraceError as TraceError
     from kvscope.trace import load as load
     from kvscope.trace.breakpoints import Paused as Paused
+    from kvscope.trace.merge import merge as merge
     from kvscope.widgets.debugger import debug as debug
 
 _HOMES = {
@@ -29,6 +30,7 @@ _HOMES = {
     "debug": "widgets.debugger",
     "load": "trace",
     "load_ipython_extension": "extension",
+    "merge": "trace.merge",
     "prove": "engine.prove",
     "reproduce": "engine.reproduce",
     "unload_ipython_extension": "extension",
