@@ -11,19 +11,20 @@ from kvscope.engine.cache import Cache
 from kvscope.engine.cuda import CudaStreams
 from kvscope.engine.fences import Fences
 from kvscope.engine.manager import CacheManager
-from kvscope.engine.models import Llama
+from kvscope.engine.models import Model
 from kvscope.engine.pools import allocate_pools
 from kvscope.engine.queues import CpuQueues
 from kvscope.engine.runner import Runner
 from kvscope.engine.scheduler import Scheduler
 from kvscope.engine.settings import Settings
+from kvscope.engine.storage import wiring as storage
 from kvscope.engine.streams import Backend, Streams
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.transfers import Transfers
 from kvscope.kernels.launch import has_triton
 from kvscope.trace import Recorder
 
-PARTS = (Streams, Cache, Fences, Transfers, Tiers, CacheManager, Scheduler, Runner)
+PARTS = (Streams, Cache, Fences, Transfers, Tiers, CacheManager, Scheduler, Runner, *storage.PARTS)
 T = TypeVar("T")
 
 
@@ -63,11 +64,12 @@ def _combine(part: type[T], classes: list[type]) -> type[T]:
 
 
 class Parts:
-    def __init__(self, settings: Settings, network: Llama, recorder: Recorder, classes: dict[type, type]):
+    def __init__(self, settings: Settings, model: Model, recorder: Recorder, classes: dict[type, type]):
         def build(part: type[T], *args: Any) -> T:
             return _combine(part, [classes[part], *mixins])(*args)
 
-        mixins = windows.mixins(settings, network)
+        network = model.network
+        mixins = [*storage.mixins(settings, network), *windows.mixins(settings, network)]
         device = network.device
         pages = allocate_pools(settings, network, recorder)
         width = min(settings.device_blocks, -(-network.max_positions // settings.block_size))
@@ -86,3 +88,4 @@ class Parts:
         self.manager = build(CacheManager, settings, self.tiers, self.transfers, recorder)
         self.scheduler = build(Scheduler, settings, self.manager, recorder)
         self.runner = build(Runner, settings, network, self.cache, self.fences)
+        self.storage = storage.attach(self.scheduler, model.name, network, build)

@@ -18,6 +18,7 @@ from kvscope.engine.interrupts import uninterrupted
 from kvscope.engine.models import Model, load_model
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings, parse
+from kvscope.engine.storage import handoff
 from kvscope.engine.streams import STREAMS
 from kvscope.engine.values import block_values, request_values
 from kvscope.log import events
@@ -45,13 +46,17 @@ class Engine:
     ) -> None:
         if "dtype" in options:
             options["dtype"] = str(options["dtype"]).removeprefix("torch.")
+        if isinstance(options.get("storage"), os.PathLike):
+            options["storage"] = os.fspath(options["storage"])
+        if options.get("storage"):
+            options.setdefault("write_policy", "write-through")
         self.settings = parse(Settings, {"host_layout": options.get("layout", "NHD"), **options})
         self.device = choose_device(device)
         classes = resolve_parts(parts)
         self.model = self._load(model)
         self.recorder = Recorder()
         self.trace = self.recorder.trace
-        self.parts = Parts(self.settings, self.model.network, self.recorder, classes)
+        self.parts = Parts(self.settings, self.model, self.recorder, classes)
         self.breakpoints = Breakpoints(self.trace)
         self.steps = 0
         self.closed = False
@@ -99,15 +104,26 @@ class Engine:
     ) -> list[Request]:
         """Submit prompts, and step until they have all finished."""
         batch = as_batch(prompts)
-        if names is not None and (isinstance(names, str) or len(names) != len(batch)):
-            raise ValueError(
-                f"names must be a list with one name a prompt, and there are {len(batch)} prompts"
-            )
-        requests = self._submit(batch, names or [None] * len(batch), identity, sampling)
+        requests = self._submit(batch, self._names(names, len(batch)), identity, sampling)
         for request in requests:
             while not request.finished:
                 self.step()
         return requests
+
+    def hand_off(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        names: Sequence[str] | None = None,
+        identity: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[handoff.Ticket]:
+        """Prefill prompts and put their KV in storage. Each ticket lets another engine `take_over`."""
+        return handoff.hand_off(self, prompts, names, identity, sampling)
+
+    def take_over(self, ticket: handoff.Ticket | str | bytes) -> Request:
+        """Queue a request that another engine prefilled, given its ticket or that ticket's JSON."""
+        return handoff.take_over(self, ticket)
 
     def run(self) -> None:
         """Step until no request is left."""
@@ -157,6 +173,8 @@ class Engine:
                     self.parts.scheduler.finish(request, "abort")
                 for stream in STREAMS:
                     self.parts.streams.sync(stream)
+                if self.parts.storage:
+                    self.parts.storage.close(flush=not self._failure)
                 self.recorder.emit(events.End())
                 self.closed = True
 
@@ -195,12 +213,20 @@ class Engine:
         self._intake.describe([token for _, token in sampled])
         self.recorder.emit(*[events.Append(request.name, [token]) for request, token in sampled])
         for request, token in sampled:
-            request.sequence.append(token)
-            if token in self.model.stop_tokens and not request.sampling.ignore_eos:
-                parts.scheduler.finish(request, "stop")
-            elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
-                parts.scheduler.finish(request, "length")
+            self._extend(request, token)
         return [request for request, _ in sampled if request.finished]
+
+    def _extend(self, request: Request, token: int) -> None:
+        request.sequence.append(token)
+        if token in self.model.stop_tokens and not request.sampling.ignore_eos:
+            self.parts.scheduler.finish(request, "stop")
+        elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
+            self.parts.scheduler.finish(request, "length")
+
+    def _names(self, names: Sequence[str] | None, prompts: int) -> Sequence[str | None]:
+        if names is not None and (isinstance(names, str) or len(names) != prompts):
+            raise ValueError(f"names must be a list with one name a prompt, and there are {prompts} prompts")
+        return names or [None] * prompts
 
     def _submit(
         self, prompts: Sequence[Prompt], names: Sequence[str | None], identity: Any, sampling: dict[str, Any]
@@ -209,6 +235,8 @@ class Engine:
             self._check_usable()
             requests = self._intake.make(prompts, names, identity, sampling)
             self.parts.scheduler.waiting.extend(requests)
+            if self.parts.storage:
+                self.parts.storage.arrive(requests)
         return requests
 
     def _check_usable(self) -> None:

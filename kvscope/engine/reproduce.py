@@ -5,6 +5,7 @@ from typing import Any
 
 from kvscope.engine.assembly import PARTS
 from kvscope.engine.engine import Engine
+from kvscope.engine.storage import replay
 from kvscope.log import events
 from kvscope.log.store import StrPath
 from kvscope.trace import Trace, load
@@ -20,10 +21,14 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
     if config is None or config.source != "kvscope":
         raise ValueError("only a trace of kvscope's own engine can be run again")
     recipe = {**config.settings, **changes}
+    if recipe.get("storage") and "storage" not in changes:
+        # A stranger's trace must not choose where this process writes, or what it connects to.
+        raise ValueError(f"the run used the store {recipe['storage']!r}: pass storage=... to name one")
     if "parts" not in changes:
         recipe["parts"] = [_find_part(name) for name in recipe.get("parts", ())]
     engine = Engine(**recipe)
     engine.parts.streams.script = {(e.step, e.event) for e in trace if isinstance(e, events.Sync) and e.poll}
+    replay.follow(engine, trace)
     failed = {event.step for event in trace if isinstance(event, events.Error)}
     for event in trace:
         if isinstance(event, events.Request):
@@ -39,9 +44,12 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
                 break  # as the recorded run did: its error is in the new trace too
         elif isinstance(event, events.Finish) and event.reason == "abort":
             engine.abort(event.request)
+        elif isinstance(event, events.Decide):
+            replay.redo(engine, event)
         elif isinstance(event, events.End):
             engine.close()
     engine.parts.streams.script = None
+    replay.follow(engine, None)
     return engine
 
 

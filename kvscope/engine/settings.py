@@ -32,6 +32,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     digests: bool = True
     seed: Seed = 0
     delay: Literal["compute", "offload", "onboard"] | None = None
+    storage: Annotated[str, Meta(min_length=1)] | None = None
+    prefetch: Literal["wait", "best-effort", "timeout"] = "wait"
+    prefetch_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    storage_timeout: Annotated[float, Meta(gt=0, le=1e6)] = 10.0
+    storage_latency: Annotated[float, Meta(ge=0, le=1e4)] | None = None
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
