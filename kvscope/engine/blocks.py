@@ -11,6 +11,7 @@ __kvscope_plumbing__ = True
 
 DEVICE = "device"
 HOST = "host"
+WINDOW, WINDOW_HOST = WINDOW_POOLS = ("window", "window-host")  # only if a model mixes kinds of layer
 
 
 class BlockPool:

@@ -12,6 +12,7 @@ import msgspec
 from kvscope.engine.models import Chat, Model
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Sampling, Settings, parse
+from kvscope.engine.windows import split
 from kvscope.log import events
 from kvscope.trace import Recorder
 
@@ -103,6 +104,7 @@ class Intake:
                 f"{asked} needs {-(-positions // size):,} blocks of {size}, and the device pool has "
                 f"{blocks:,}: raise device_blocks, lower max_tokens or shorten the prompt"
             )
+        split.check_fit(self._settings, self._model.network.windows, positions, asked)
 
 
 def _token_list(prompt: Any) -> list[int]:

@@ -10,9 +10,9 @@ from kvscope.log import events
 from kvscope.trace import Recorder
 
 
-def source(node: Node) -> tuple[str, int]:
+def source(node: Node, device: str = DEVICE, host: str = HOST) -> tuple[str, int]:
     """The pool and block that a hit on `node` is served from."""
-    pool = DEVICE if DEVICE in node.blocks else HOST
+    pool = device if device in node.blocks else host
     return pool, node.blocks[pool]
 
 
@@ -29,10 +29,14 @@ class CacheManager:
         """What must be equal, besides the tokens, for two requests to share KV."""
         return request.cache_key
 
+    def lookup(self, request: Request) -> Match:
+        """The cached prefix that a request could start from. Changes nothing."""
+        # The last token is always computed: its logits choose the next one.
+        return self.tiers.tree.match(self.key(request), request.sequence[:-1])
+
     def admit(self, request: Request) -> bool:
         """Give a request blocks for all its tokens, reusing cached ones. If they don't fit, do nothing."""
-        # The last token is always computed: its logits choose the next one.
-        match = self.tiers.tree.match(self.key(request), request.sequence[:-1])
+        match = self.lookup(request)
         shared = [node.blocks[DEVICE] for node in match.nodes if DEVICE in node.blocks]
         needed = self._blocks_for(len(request.sequence)) - len(shared)
         spare = self._available() - sum(block in self.device.idle for block in shared) - needed
@@ -43,33 +47,12 @@ class CacheManager:
         if crowded or not self.settings.partial_reuse:
             match = Match(match.nodes)
         self._record_lookup(request, match)
-
-        # Hold every source first, since making room evicts.
-        on_host = [node for node in match.nodes if DEVICE not in node.blocks]
-        sources = [node.blocks[HOST] for node in on_host]
-        self.device.hold(shared, request.name)
-        self.host.hold(sources, request.name)
-        if match.partial:
-            partial_pool, partial_block = source(match.partial)
-            self.tiers.pools[partial_pool].hold([partial_block], request.name)
-        fresh = self.tiers.take(needed, request)
-        targets, own = fresh[: len(on_host)], fresh[len(on_host) :]
-
-        if match.partial:
-            move = Move(partial_block, own[0], match.partial_tokens)
-            self.transfers.copy_on_write(partial_pool, move, request)
-            self.tiers.pools[partial_pool].release([partial_block], request.name)
-        moves = [Move(*pair, self.block_size) for pair in zip(sources, targets, strict=True)]
-        self.transfers.onboard(moves, request)
-        self.tiers.publish(on_host, targets, request)
-        self.host.release(reversed(sources), request.name)
-
-        request.path = match.nodes
-        request.blocks = [node.blocks[DEVICE] for node in match.nodes] + own
-        request.computed = len(match.nodes) * self.block_size + match.partial_tokens
-        if not request.preemptions:
-            request.cached_tokens = request.computed
+        self._start(request, match)
         return True
+
+    def reach(self, request: Request) -> int:
+        """How far this step may take a running request."""
+        return len(request.sequence)
 
     def grow(self, request: Request, length: int) -> bool:
         """Make sure that a running request has slots for `length` positions."""
@@ -110,6 +93,38 @@ class CacheManager:
         self.device.release(reversed(request.blocks), request.name)
         request.blocks, request.path, request.computed, request.uploaded = [], [], 0, 0
 
+    def _start(self, request: Request, match: Match) -> None:
+        request.path = match.nodes
+        request.blocks = self._claim(self.tiers, match, self._blocks_for(len(request.sequence)), request)
+        request.computed = len(match.nodes) * self.block_size + match.partial_tokens
+        if not request.preemptions:
+            request.cached_tokens = request.computed
+
+    def _claim(self, tiers: Tiers, match: Match, count: int, request: Request) -> list[int]:
+        """`count` device blocks for a request, which begin with the KV of `match`."""
+        device, host = tiers.device, tiers.host
+        shared = [node.blocks[device.name] for node in match.nodes if device.name in node.blocks]
+        on_host = [node for node in match.nodes if device.name not in node.blocks]
+        sources = [node.blocks[host.name] for node in on_host]
+        # Hold every source first, since making room evicts.
+        device.hold(shared, request.name)
+        host.hold(sources, request.name)
+        if match.partial:
+            partial_pool, partial_block = source(match.partial, device.name, host.name)
+            tiers.pools[partial_pool].hold([partial_block], request.name)
+        fresh = tiers.take(count - len(shared), request)
+        targets, own = fresh[: len(on_host)], fresh[len(on_host) :]
+
+        if match.partial:
+            move = Move(partial_block, own[0], match.partial_tokens)
+            tiers.transfers.copy_on_write(partial_pool, move, request)
+            tiers.pools[partial_pool].release([partial_block], request.name)
+        moves = [Move(*pair, self.block_size) for pair in zip(sources, targets, strict=True)]
+        tiers.transfers.onboard(moves, request)
+        tiers.publish(on_host, targets, request)
+        host.release(reversed(sources), request.name)
+        return [node.blocks[device.name] for node in match.nodes] + own
+
     def _share(self, request: Request, index: int, block: int) -> None:
         """The tree already has what the request just computed: use that block, and free the duplicate."""
         self.device.hold([block], request.name)
@@ -129,7 +144,7 @@ class CacheManager:
         self.recorder.emit(event)
 
     def _available(self) -> int:
-        return len(self.device.free) + len(self.device.idle)
+        return self.tiers.available()
 
     def _blocks_for(self, length: int) -> int:
         return -(-length // self.block_size)

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from kvscope.engine.blocks import DEVICE
 from kvscope.engine.cache import Cache, Pass
 from kvscope.engine.fences import Fences, Place
-from kvscope.engine.inputs import Inputs
-from kvscope.engine.models import Llama
-from kvscope.engine.request import Chunk
+from kvscope.engine.inputs import Inputs, Locations
+from kvscope.engine.models import Llama, Workspace
+from kvscope.engine.request import Chunk, Request
 from kvscope.engine.sampler import sample
 from kvscope.engine.settings import Settings
 from kvscope.engine.shadow import ByteShadow
@@ -23,6 +22,16 @@ class Graph(NamedTuple):
     plan: Pass  # also keeps alive the buffers that `replay` addresses
     logits: torch.Tensor
     replay: list[Thunk]
+
+
+class Rows(NamedTuple):
+    """The rows of a workspace that reach attention."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    out: torch.Tensor
+    longest: int  # the most that one sequence has
 
 
 def graph_size(sequences: int) -> int:
@@ -42,23 +51,17 @@ class Runner:
 
     def launch(self, batch: list[Chunk]) -> Callable[[], list[int]]:
         """Issue a step. The result waits for it, and gives each sequence's next token."""
-        size = self.settings.block_size
-        changed = [request for request, _, _ in batch if request.uploaded < len(request.blocks)]
-        # No copy writes to a block that is in a table, so only entries that are new need a wait to be read.
-        reads = [(DEVICE, block) for request in changed for block in request.blocks[request.uploaded :]]
-        writes = [(DEVICE, b) for r, start, stop in batch for b in r.blocks[start // size : -(-stop // size)]]
-        inherited = {
-            r: range(r.uploaded * size, r.computed) for r in changed if r.uploaded * size < r.computed
-        }
-
+        reads: list[Place] = []
+        writes: list[Place] = []
         with self.streams.backend.on(COMPUTE):
-            self.cache.update_tables(changed)
+            inherited = {pool: self._enter(pool, batch, reads, writes) for pool in self.cache.pool_tables}
             self.wait_for_copies(reads, writes)
             launch, names = self.streams.new_launch(), [chunk.request.name for chunk in batch]
             plan, logits, thunks = self._prepare(batch, names, launch)
             tokens = sample(logits, batch, self.streams, thunks)
             accesses = self.cache.accesses(plan, names, launch)
-            digests = self.shadow.cover(accesses, inherited, thunks) if self.settings.digests else list
+            covered = inherited if self.settings.digests else {}
+            digests = [self.shadow.cover(accesses, spans, thunks, pool) for pool, spans in covered.items()]
             self.cache.recorder.emit(*accesses)
             self.streams.launch(COMPUTE, thunks, launch)
             # Reads need no fence: the host waits for this step before it reuses any block.
@@ -69,7 +72,8 @@ class Runner:
 
         def result() -> list[int]:
             self.streams.sync(COMPUTE)
-            self.cache.recorder.emit(*digests())
+            for collect in digests:
+                self.cache.recorder.emit(*collect())
             return tokens()
 
         return result
@@ -83,12 +87,60 @@ class Runner:
         net, inputs, add = self.network, plan.inputs, plan.thunks.append
         work = net.workspace(len(inputs.tokens))
         add(partial(net.embed, work, inputs.tokens, inputs.positions))
-        for layer, window in enumerate(net.windows):
+        rows = self._rows(work, inputs, max_query)
+        for layer in range(net.layers):
             add(partial(net.project, work, layer))
-            self.cache.write(plan, layer, work.key, work.value, inputs.slots)
-            self.cache.attend(plan, layer, work.query, work.attended, max_query, net.scale, window)
+            self.attention(plan, layer, rows)
             add(partial(net.mix, work, layer))
         add(partial(net.score, work, inputs.last, logits))
+
+    def attention(self, plan: Pass, layer: int, rows: Rows) -> None:
+        """Store a layer's new keys and values, and attend, by the back end that the settings name."""
+        backend = self.paged if self.settings.attention == "paged" else self.gather
+        backend(plan, layer, rows, self.locations(plan.inputs).of(self.cache.home(layer)[0]))
+
+    def paged(self, plan: Pass, layer: int, rows: Rows, slots: torch.Tensor) -> None:
+        net = self.network
+        self.cache.write(plan, layer, rows.key, rows.value, slots)
+        self.cache.attend(plan, layer, rows.query, rows.out, rows.longest, net.scale, net.windows[layer])
+
+    def gather(self, plan: Pass, layer: int, rows: Rows, slots: torch.Tensor) -> None:
+        net = self.network
+        self.cache.write(plan, layer, rows.key, rows.value, slots)
+        self.cache.gather(plan, layer, rows.query, rows.out, rows.longest, net.scale, net.windows[layer])
+
+    def locations(self, inputs: Inputs) -> Locations:
+        """Where the rows that reach attention are written."""
+        return inputs.locations.cut(inputs.attended)
+
+    def _enter(
+        self, pool: str, batch: list[Chunk], reads: list[Place], writes: list[Place]
+    ) -> dict[Request, range]:
+        """Update a pool's tables, and add to the blocks to wait for. Returns newly inherited positions."""
+        size, changed, inherited = self.settings.block_size, [], {}
+        for request, start, stop in batch:
+            table = request.table(pool)
+            writes += [(pool, block) for block in table.blocks[start // size : -(-stop // size)]]
+            # No copy writes to a block that is in a table, so only new entries need a wait to be read.
+            if new := table.blocks[table.uploaded :]:
+                changed.append(request)
+                reads += [(pool, block) for block in new]
+                if positions := range(table.uploaded * size, request.computed):
+                    inherited[request] = positions
+        self.cache.update_tables(changed, pool)
+        return inherited
+
+    def _rows(self, work: Workspace, inputs: Inputs, max_query: int) -> Rows:
+        count = inputs.attended
+        return Rows(
+            work.query[:count], work.key[:count], work.value[:count], work.attended[:count], max_query
+        )
+
+    def _inputs(self, counts: list[int]) -> Inputs:
+        return Inputs(sum(counts), len(counts), self.streams)
+
+    def _fill(self, inputs: Inputs, batch: list[Chunk]) -> None:
+        inputs.fill(batch, self.settings.block_size)
 
     def _graphed(self, batch: list[Chunk]) -> bool:
         return self.settings.graphs and all(stop - start == 1 for _, start, stop in batch)
@@ -99,10 +151,10 @@ class Runner:
         if self._graphed(batch):
             counts = [1] * graph_size(len(batch))
             if graph := self.graphs.get(len(counts)):
-                graph.plan.inputs.fill(batch, self.settings.block_size)
+                self._fill(graph.plan.inputs, batch)
                 return graph._replace(replay=[graph.plan.inputs.upload, *graph.replay])
-        plan = Pass(Inputs(sum(counts), len(counts), self.streams))
-        plan.inputs.fill(batch, self.settings.block_size)
+        plan = Pass(self._inputs(counts))
+        self._fill(plan.inputs, batch)
         logits = torch.empty(
             len(counts), self.network.vocab_size, dtype=torch.float32, device=self.streams.device
         )

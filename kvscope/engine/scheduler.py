@@ -29,7 +29,7 @@ class Scheduler:
             if len(batch) == len(self.running) and (len(batch) < running_before or not self._admit()):
                 break
             request = self.running[len(batch)]
-            stop = min(len(request.sequence), request.computed + budget)
+            stop = min(self.manager.reach(request), request.computed + budget)
             if self.manager.grow(request, stop):
                 batch.append(Chunk(request, request.computed, stop))
                 budget -= stop - request.computed

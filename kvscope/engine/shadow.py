@@ -18,27 +18,28 @@ class ByteShadow:
         self._ids = count()
 
     def cover(
-        self, accesses: list[events.Access], inherited: dict[Request, range], thunks: list[Thunk]
+        self,
+        accesses: list[events.Access],
+        inherited: dict[Request, range],
+        thunks: list[Thunk],
+        pool: str = DEVICE,
     ) -> Callable[[], list[events.Digest]]:
         """Add a digest kernel to a pass, for what it writes and for the `inherited` positions that it reads.
 
         The result gives the digests once the pass has been waited for, so they add no wait of their own.
         """
-        covered = [
-            (access, 0, access.slots)
-            for access in accesses
-            if access.slots and access.request and access.layers is None
-        ]
-        whole = {a.request: a for a in accesses if a.length and not a.start and a.layers is None}
-        size = self.cache.block_size
+        whole = [a for a in accesses if a.pool == pool and a.request and a.layers is None]
+        covered = [(access, 0, access.slots) for access in whole if access.slots]
+        reads = {access.request: access for access in whole if access.length}
         for request, positions in inherited.items():
-            read = whole.get(request.name)
-            if read is None:  # with windows, no one attention call reads all that the digest does
-                read = events.Read(DEVICE, request.name, 0, length=positions.stop, row=request.row)
-                read.stream, read.launch = COMPUTE, accesses[0].launch
+            read = reads.get(request.name)
+            if read is None or read.start > positions.start:
+                # With windows, no one attention call reads all that the digest does.
+                read = events.Read(pool, request.name, positions.start, length=len(positions))
+                read.row, read.stream, read.launch = request.row, COMPUTE, accesses[0].launch
                 accesses.append(read)
-            slots = [request.blocks[p // size] * size + p % size for p in positions]
-            covered.append((read, positions.start, slots))
+            slots = request.table(pool).slots(positions, self.cache.block_size)
+            covered.append((read, positions.start - read.start, slots))
         names = list(islice(self._ids, len(covered)))
         for name, (access, _, _) in zip(names, covered, strict=True):
             access.id = name
@@ -46,7 +47,7 @@ class ByteShadow:
         streams = self.cache.streams
         index = streams.upload([slot for _, _, slots in covered for slot in slots])
         out, host = index.new_empty(len(index)), streams.staging(len(index))
-        digest_slots(self.cache.pages[DEVICE], index, out, submit=thunks.append)
+        digest_slots(self.cache.pages[pool], index, out, submit=thunks.append)
 
         def download() -> None:
             host.copy_(out, non_blocking=True)

@@ -6,7 +6,7 @@ that is idle has only idle nodes below it.
 
 from itertools import islice
 
-from kvscope.engine.blocks import DEVICE, HOST, BlockPool
+from kvscope.engine.blocks import DEVICE, HOST, WINDOW_POOLS, BlockPool
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings
 from kvscope.engine.transfers import Move, Transfers
@@ -30,6 +30,10 @@ class Tiers:
         """The eviction policy: up to `count` idle nodes, least recently used first."""
         return [self.nodes[pool.name, block] for block in islice(pool.idle, count)]
 
+    def available(self) -> int:
+        """How many blocks `take` could give."""
+        return len(self.device.free) + len(self.device.idle)
+
     def take(self, count: int, request: Request) -> list[int]:
         """Allocate device blocks. If too few are free, idle ones move to the host, or are lost."""
         victims = self.victims(self.device, max(0, count - len(self.device.free)))
@@ -40,28 +44,30 @@ class Tiers:
     def publish(self, nodes: list[Node], blocks: list[int], request: Request) -> None:
         """Make device blocks of `request` the copies of `nodes`, so that lookups find them."""
         self.device.hold(blocks, CACHE)
-        self._attach(nodes, DEVICE, blocks, request)
+        self._attach(nodes, self.device.name, blocks, request)
 
     def offload(self, nodes: list[Node], reason: str, request: Request) -> None:
         """Give nodes a host copy, as far as there is room."""
-        self.host.touch(node.blocks[HOST] for node in nodes if HOST in node.blocks)
-        nodes = sorted((node for node in nodes if HOST not in node.blocks), key=lambda node: node.depth)
+        device, host = self.device.name, self.host.name
+        self.host.touch(node.blocks[host] for node in nodes if host in node.blocks)
+        nodes = sorted((node for node in nodes if host not in node.blocks), key=lambda node: node.depth)
         self.evict(self.victims(self.host, max(0, len(nodes) - len(self.host.free))), self.host, request)
         # That may have taken some of them out of the tree. Of the rest, those nearest the root hit most.
         nodes = [node for node in nodes if node.blocks][: len(self.host.free)]
         blocks = self.host.alloc(len(nodes), CACHE)
         self.host.touch(reversed(blocks))
-        moves = [Move(n.blocks[DEVICE], block, len(n.tokens)) for n, block in zip(nodes, blocks, strict=True)]
+        moves = [Move(n.blocks[device], block, len(n.tokens)) for n, block in zip(nodes, blocks, strict=True)]
         self.transfers.offload(moves, reason, request)
-        self._attach(nodes, HOST, blocks, request)
+        self._attach(nodes, host, blocks, request)
 
     def evict(self, nodes: list[Node], pool: BlockPool, request: Request) -> None:
         """Drop the nodes' copies in `pool`. A node with none left goes, and so does all below it."""
-        freed: dict[str, list[int]] = {DEVICE: [], HOST: []}
+        freed: dict[str, list[int]] = {name: [] for name in self.pools}
         for victim in nodes:
             if pool.name not in victim.blocks:
                 continue
-            if len(victim.blocks) == 1:
+            # A copy of the window layers alone cannot keep a node in the tree.
+            if victim.blocks.keys() <= {pool.name, *WINDOW_POOLS}:
                 copies = [(node, name) for node in victim.subtree() for name in node.blocks]
             else:
                 copies = [(victim, pool.name)]

@@ -58,7 +58,8 @@ def recorded(trace):
             seen.update(("copy", sizes, *pair) for pair in zip(event.src_slots, event.dst_slots, strict=True))
         elif event.op in ("write", "read"):
             slots = tables.slots(event, pools[event.pool].block_size)
-            for layer in event.layers or pools[event.pool].layers:
+            stored = pools[event.pool].layers
+            for layer in map(stored.index, event.layers or stored):  # kernels count a pool's layers from 0
                 items = slots if event.op == "write" else [tuple(slots)]
                 seen.update((event.op, layer, item) for item in items)
     return seen
@@ -81,8 +82,8 @@ def test_a_window_layer_records_only_its_window(executed, tmp_path):
     engine = kvscope.Engine(tmp_path, device="cpu", block_size=4, max_batch_tokens=9, digests=False)
     engine.generate([list(range(n, 20)) for n in range(3)], max_tokens=6)
     assert executed == recorded(engine.trace)
-    last = [(read.layers, read.start, read.length) for _, read in engine.trace.events("read")][-2:]
-    assert last == [([0], 0, 23), ([1], 17, 6)]
+    last = [(read.pool, read.start, read.length) for _, read in engine.trace.events("read")][-2:]
+    assert last == [("device", 0, 23), ("window", 17, 6)]
 
 
 def test_a_graph_is_laid_out_once_for_each_padded_size(make_engine):
@@ -116,12 +117,14 @@ def test_a_refused_launch_is_still_in_the_trace(make_engine):
     assert [finding.kind for finding in kvscope.reproduce(engine.trace).trace.findings] == ["length-mismatch"]
 
 
-@pytest.mark.parametrize("window", [False, True])
-def test_digests_catch_bytes_that_change_on_the_host(make_engine, tmp_path, window):
-    make_checkpoint(tmp_path, "qwen2", use_sliding_window=window, sliding_window=6, max_window_layers=1)
+@pytest.mark.parametrize(("full_layers", "pool"), [(2, "host"), (0, "host"), (1, "host"), (1, "window-host")])
+def test_digests_catch_bytes_that_change_on_the_host(make_engine, tmp_path, full_layers, pool):
+    make_checkpoint(
+        tmp_path, "qwen2", use_sliding_window=True, sliding_window=6, max_window_layers=full_layers
+    )
     engine = make_engine(tmp_path, device_blocks=4)
     engine.generate([list(range(14)), list(range(50, 64))], max_tokens=2)
-    engine.parts.cache.pages["host"].logical[1, 0, :, 2, 1, 3] += 1
+    engine.parts.cache.pages[pool].logical[-1, 0, :, 2, 1, 3] += 1
     assert engine.trace.findings == []
     engine.generate(list(range(14)), max_tokens=2)
     assert [finding.kind for finding in engine.trace.findings] == ["corrupt-bytes"]
