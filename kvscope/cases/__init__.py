@@ -6,7 +6,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
-from kvscope.cases.case import Catalog
+from kvscope.cases.case import Catalog, run_to_end
 from kvscope.cases.diffs import Diff, compare
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import language
@@ -43,19 +43,12 @@ def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: A
 def run(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Trace:
     """Run a case to its end, or to the exception that its bug raises, which is then in the trace.
 
-    On a CPU, `seed` chooses among the orders that the streams' waits allow.
+    On a CPU, `seed` chooses among the orders that the streams' waits allow. A case's `options` may
+    hold some of its own, such as connector-layout's `tokens`, and those can be given here too.
     """
     if drive := CASES[name].drive:
         return drive(*_recipe(name, variant, seed, engine_options))
-    engine = start(name, variant, seed, **engine_options)
-    try:
-        engine.run()
-    except Exception:
-        if not isinstance(engine.trace[-1], events.Error):
-            raise
-    else:
-        engine.close()
-    return engine.trace
+    return run_to_end(start(name, variant, seed, **engine_options))
 
 
 def _recipe(

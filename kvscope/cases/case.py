@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvscope.analysis.words import listing
+from kvscope.engine.engine import Engine
+from kvscope.log import events
 from kvscope.trace import Trace
 
 
@@ -49,3 +51,18 @@ class Catalog(dict[str, Case]):
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.values()))
+
+
+def run_to_end(engine: Engine) -> Trace:
+    """The trace of a closed engine or, if a step raises, one that ends with that exception."""
+    try:
+        engine.run()
+    except Exception:
+        if not isinstance(engine.trace[-1], events.Error):
+            raise
+    else:
+        engine.close()
+    finally:
+        if engine.parts.storage:
+            engine.parts.storage.access.link.close()
+    return engine.trace

@@ -33,12 +33,15 @@ def compare(variant: Variant) -> Diff:
     lines: list[str] = []
     for part, override in resolve_parts(variant.parts).items():
         if override is not part:
-            lines += _methods(override, part)
+            lines += _methods(override)
     return Diff(lines or ["No difference: this is the engine as it is."])
 
 
-def _methods(override: type, part: type) -> Iterator[str]:
-    for name, method in vars(override).items():
+def _methods(override: type) -> Iterator[str]:
+    """An override may build on another, and on any of the engine's own subclasses of a part."""
+    part = next(base for base in override.__mro__ if base.__module__.startswith("kvscope.engine."))
+    own = [base for base in reversed(override.__mro__) if base not in part.__mro__]
+    for name, method in {name: method for base in own for name, method in vars(base).items()}.items():
         if inspect.isfunction(method) and hasattr(part, name):
             yield f"@@ {override.__name__}.{name} -> {part.__name__}.{name} @@"
             changes = ndiff(_source(method), _source(getattr(part, name)))

@@ -16,9 +16,6 @@ from kvscope.log import events
 if TYPE_CHECKING:
     from kvscope.engine.engine import Engine
 
-PREFILL = "/prefill"
-"""Ends the name of a request on the prefill engine, so that a merged trace can tell its halves apart."""
-
 
 class Ticket(msgspec.Struct, frozen=True):
     """All that a decode engine needs besides the store. It holds the prompt, so it is as private as that."""
@@ -43,9 +40,8 @@ def hand_off(
     storage, batch = _storage(engine), as_batch(prompts)
     max_tokens = parse(Sampling, sampling).max_tokens
     given = engine._names(names, len(batch))
-    own = [f"{name or f'r{number}'}{PREFILL}" for number, name in enumerate(given, len(engine._intake.names))]
     with engine._operation():
-        requests = engine._submit(batch, own, identity, {**sampling, "max_tokens": 1})
+        requests = engine._submit(batch, given, identity, {**sampling, "max_tokens": 1})
         for request in requests:
             mark_outgoing(engine, request)
     for request in requests:

@@ -13,6 +13,9 @@ from kvscope.engine.storage.entries import Entry, MissError
 from kvscope.engine.storage.stores import Store
 
 UNREACHABLE = "unreachable"
+# A dead server can take seconds to fail each call. After such a call, the store is left alone for a while.
+_SLOW_FAILURE = 0.25  # seconds
+_REST = 5  # times as long as the call took
 
 
 @dataclass(eq=False)
@@ -36,11 +39,14 @@ class _Worker(Thread):
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.busy_since = inf
         self.stopping = False
+        self._rest_until = -inf
 
     def run(self) -> None:
         while job := self.jobs.get():
             call, needs, job.call, job.needs = job.call, job.needs, None, None
-            if call and not self.stopping and not (needs and needs.failure):
+            if needs and needs.failure:
+                job.failure = needs.failure
+            elif call and not self.stopping and monotonic() >= self._rest_until:
                 self.busy_since = monotonic()
                 try:
                     job.entry = call(self.store)
@@ -48,7 +54,8 @@ class _Worker(Thread):
                 except MissError as miss:
                     job.failure = str(miss)
                 except Exception:  # whatever is wrong with a store, the engine can do without it
-                    job.failure = UNREACHABLE
+                    if (lost := monotonic() - self.busy_since) > _SLOW_FAILURE:
+                        self._rest_until = monotonic() + _REST * lost
                 self.busy_since = inf
             job.finished.set()
 

@@ -100,7 +100,7 @@ class Prefetcher:
         return Progress(nodes, cached, fetched, end)
 
     def land(self, request: Request, progress: Progress, length: int) -> None:
-        """End a prefetch: its entries up to `length` become host blocks in the tree, as far as there is room."""
+        """End a prefetch: its entries up to `length` become cached host blocks, as far as there is room."""
         self.forget(request)
         access, tiers, host = self.access, self.access.tiers, self.access.tiers.host
         wanted = [(get, entry) for get, entry in progress.fetched if get.stop <= length]
@@ -138,4 +138,4 @@ class Prefetcher:
                 get.job.call = None
 
     def _cached(self, request: Request) -> list[Node]:
-        return self.access.tiers.tree.match(self.manager.key(request), request.sequence[:-1]).nodes
+        return self.manager.lookup(request).nodes

@@ -64,7 +64,7 @@ class Folder:
         return self.path / f"{key}.kv"
 
 
-def open_store(location: str, timeout: float) -> Store:
+def open_store(location: str) -> Store:
     scheme, is_url, _ = location.partition("://")
     if not is_url:
         return Folder(location)
@@ -72,4 +72,4 @@ def open_store(location: str, timeout: float) -> Store:
         raise ValueError(f"storage={location!r} is neither a folder nor mooncake://127.0.0.1:PORT")
     from kvscope.engine.storage.mooncake import Mooncake
 
-    return Mooncake(location, timeout)
+    return Mooncake(location)

@@ -41,7 +41,7 @@ def attach(scheduler: Scheduler, model: str, network: Llama, build: Callable[...
     connector, keys = build(Connector, pages), Keys(model, layers, settings)
     journal = Journal(manager.recorder, pages.layout, layers, settings.digests)
     clock = build(Clock, settings, layers[0])
-    link = Link(open_store(settings.storage, settings.storage_timeout), clock, settings.storage_timeout)
+    link = Link(open_store(settings.storage), clock, settings.storage_timeout)
     storage: Storage = build(
         Storage, Access(tiers, transfers.fences, connector, keys, link, journal), manager
     )

@@ -23,7 +23,7 @@ class Write:
 
 
 class Writer:
-    """A write holds its host block until it is consumed, so a slow store cannot pile up more than the pool."""
+    """A write holds its host block until it is consumed, which bounds what a slow store piles up."""
 
     def __init__(self, access: Access) -> None:
         self.access = access
