@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import kvscope.cases as cases  # noqa: F401
     from kvscope.engine.engine import Engine as Engine
+    from kvscope.engine.pipeline.pipeline import Pipeline as Pipeline
+    from kvscope.engine.pipeline.ranks import RankError as RankError
+    from kvscope.engine.pipeline.stage import Stage as Stage
     from kvscope.engine.prove import prove as prove
     from kvscope.engine.reproduce import reproduce as reproduce
     from kvscope.extension import load_ipython_extension as load_ipython_extension
@@ -24,7 +27,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Engine": "engine.engine",
     "Paused": "trace.breakpoints",
+    "Pipeline": "engine.pipeline.pipeline",
+    "RankError": "engine.pipeline.ranks",
     "Recorder": "trace",
+    "Stage": "engine.pipeline.stage",
     "Trace": "trace",
     "TraceError": "trace",
     "debug": "widgets.debugger",

@@ -67,8 +67,9 @@ class Renamer:
                 for own, (_, theirs) in zip(event.blocks, offered, strict=True):
                     self._adopted[event.pool, own] = theirs
                 event = events.Hold(**{field: getattr(event, field) for field in event.__struct_fields__})
-        fields = {field: self._field(event, field) for field in event.__struct_fields__}
-        line = type(event)(**fields | {"rank": self.rank})
+        fields: dict[str, Any] = {field: self._field(event, field) for field in event.__struct_fields__}
+        fields["rank"] = self.rank
+        line = type(event)(**fields)
         return [line, *self._follow_puts(event, line)]
 
     def _follow_puts(self, event: Event, line: Event) -> list[Event]:

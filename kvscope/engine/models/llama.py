@@ -37,17 +37,17 @@ class Workspace:
 
 class Llama:
     def __init__(self, arch: Architecture, weights: Weights) -> None:
-        self.layers = len(arch.windows)
-        self.layer_ids = range(self.layers)  # as the whole model numbers them
+        self.layers = len(weights.layers)
+        self.layer_ids = weights.layer_ids  # as the whole model numbers them
         self.heads = arch.heads
         self.kv_heads = arch.kv_heads
         self.head_dim = arch.head_dim
         self.vocab_size = arch.vocab_size
         self.max_positions = arch.max_positions
         self.scale: float = arch.head_dim**-0.5
-        self.windows = list(arch.windows)
-        self.device = weights.embedding.device
-        self.dtype = weights.embedding.dtype
+        self.windows = [arch.windows[layer] for layer in self.layer_ids]
+        self.device = weights.layers[0].mlp_norm.device
+        self.dtype = weights.layers[0].mlp_norm.dtype
         self._arch = arch
         self._weights = weights
         # A rotation subtracts the sine term in a head's first half. Negative angles put that sign
@@ -60,7 +60,7 @@ class Llama:
 
     def embed(self, work: Workspace, tokens: Tensor, positions: Tensor) -> None:
         """Starts a pass over int64 `tokens` at int64 `positions`."""
-        torch.index_select(self._weights.embedding, 0, tokens, out=work.hidden)
+        self._fill_hidden(work, tokens)
         angles = positions[:, None, None] * self._frequencies
         torch.mul(angles.cos(), self._arch.rope_gain, out=work.cos)
         torch.mul(angles.sin(), self._arch.rope_gain, out=work.sin)
@@ -83,6 +83,7 @@ class Llama:
 
     def score(self, work: Workspace, rows: Tensor, out: Tensor) -> None:
         """Writes the logits of the int64 `rows` into `out`, float32 of shape (rows, vocab_size)."""
+        assert self._weights.head is not None
         final = self._norm(work.hidden.index_select(0, rows), self._weights.norm)
         if out.dtype == self.dtype:
             self._weights.head.write(final, out)
@@ -90,6 +91,10 @@ class Llama:
             logits = final.new_empty(out.shape)
             self._weights.head.write(final, logits)
             out.copy_(logits)
+
+    def _fill_hidden(self, work: Workspace, tokens: Tensor) -> None:
+        assert self._weights.embedding is not None
+        torch.index_select(self._weights.embedding, 0, tokens, out=work.hidden)
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return torch.rms_norm(x, x.shape[-1:], weight, self._arch.norm_eps)

@@ -1,11 +1,14 @@
 """A network with its tokenizer, loaded by name."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from kvscope.engine.models import builtin
+from kvscope.engine.models.architecture import Architecture
 from kvscope.engine.models.llama import Llama
 from kvscope.engine.models.tokenizer import Tokenizer
 from kvscope.engine.models.weights import read_weights
@@ -21,15 +24,23 @@ class Model:
     stop_tokens: frozenset[int]
 
 
-def load_model(name: str | os.PathLike[str] | None, device: torch.device, dtype: torch.dtype) -> Model:
+def whole_network(files: list[Path], arch: Architecture, device: torch.device, dtype: torch.dtype) -> Llama:
+    return Llama(arch, read_weights(files, arch, device, dtype))
+
+
+def load_model(
+    name: str | os.PathLike[str] | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    build: Callable[[list[Path], Architecture, torch.device, torch.dtype], Llama] = whole_network,
+) -> Model:
     """Loads the built-in model (None or "builtin"), or a checkpoint from a folder or the hub.
 
     Raises ValueError, naming the cause, for a model that is missing or that would not be computed
     as transformers computes it.
     """
     if name is None or name == BUILTIN:
-        arch = builtin.ARCHITECTURE
-        network = Llama(arch, read_weights([builtin.WEIGHTS], arch, device, dtype))
+        network = build([builtin.WEIGHTS], builtin.ARCHITECTURE, device, dtype)
         return Model(BUILTIN, network, builtin.WordTokenizer(), frozenset({builtin.END}))
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"a model is given as a hub id or a folder, not as {type(name).__name__}")
@@ -41,7 +52,7 @@ def load_model(name: str | os.PathLike[str] | None, device: torch.device, dtype:
         checkpoint = Checkpoint(name)
         arch = checkpoint.architecture()
         tokenizer, stop_tokens = checkpoint.tokenizer(), checkpoint.stop_tokens()
-        network = Llama(arch, read_weights(checkpoint.weight_files(), arch, device, dtype))
+        network = build(checkpoint.weight_files(), arch, device, dtype)
     except ValueError as error:
         raise ValueError(f"cannot load the model {os.fspath(name)!r}: {error}") from error
     return Model(checkpoint.name, network, tokenizer, stop_tokens)

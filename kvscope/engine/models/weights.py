@@ -15,6 +15,7 @@ from kvscope.engine.models.linear import Linear, make_linear
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
+_NORM = "model.norm.weight"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -31,16 +32,26 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
-    embedding: Tensor
+    """A run of a model's layers. The embedding goes with the first layer, the norm and head with the last."""
+
+    layer_ids: range
+    embedding: Tensor | None
     layers: list[Layer]
-    norm: Tensor
-    head: Linear
+    norm: Tensor | None
+    head: Linear | None
 
 
 def read_weights(
-    files: Iterable[Path], arch: Architecture, device: torch.device, dtype: torch.dtype
+    files: Iterable[Path],
+    arch: Architecture,
+    device: torch.device,
+    dtype: torch.dtype,
+    layers: range | None = None,
 ) -> Weights:
-    """Raises ValueError unless the files hold exactly the tensors that `arch` calls for."""
+    """Reads all layers, or only `layers`. Raises ValueError if the files' tensors do not fit `arch`."""
+    every = range(len(arch.windows))
+    layers = every if layers is None else layers
+    first, last = every[0] in layers, every[-1] in layers
     with ExitStack() as stack:
         reader = _Reader(device, dtype)
         for file in files:
@@ -53,15 +64,21 @@ def read_weights(
         names = [_EMBEDDING, _HEAD]
         if arch.tied:
             names = [name for name in names if name in reader.unread] or names
-        tables = [reader.take(name, arch.vocab_size, arch.width) for name in names]
+        needed = dict.fromkeys(names[:1] * first + names[-1:] * last)
+        tables = [reader.take(name, arch.vocab_size, arch.width) for name in needed]
         weights = Weights(
-            embedding=tables[0],
-            layers=[_read_layer(reader, arch, f"model.layers.{n}") for n in range(len(arch.windows))],
-            norm=reader.take("model.norm.weight", arch.width),
-            head=make_linear(tables[-1]),
+            layer_ids=layers,
+            embedding=tables[0] if first else None,
+            layers=[_read_layer(reader, arch, f"model.layers.{n}") for n in layers],
+            norm=reader.take(_NORM, arch.width) if last else None,
+            head=make_linear(tables[-1]) if last else None,
         )
+        elsewhere = tuple(f"model.layers.{n}." for n in every if n not in layers)
+        unread = [
+            name for name in reader.unread if name not in (*names, _NORM) and not name.startswith(elsewhere)
+        ]
         # Old checkpoints saved the rotary frequencies, which transformers also ignores.
-        if extra := sorted(name for name in reader.unread if not name.endswith("rotary_emb.inv_freq")):
+        if extra := sorted(name for name in unread if not name.endswith("rotary_emb.inv_freq")):
             raise ValueError(f"it has {len(extra)} unexpected weights, such as {extra[0]}")
         return weights
 
