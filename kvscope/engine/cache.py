@@ -103,6 +103,8 @@ class Cache:
             if template.slots is not None:
                 slots = inputs.staged(template.slots)
                 ends = [*starts[1 : len(names) + 1], max(len(slots), template.rows)]
+                if template.rows == ends[-2]:  # no row is padding, so spare slots go with the last request
+                    del ends[-2]
                 for name, begin, end in zip([*names, None], starts, ends, strict=False):
                     if begin < end:
                         write = events.Write(pool, name, positions[begin] if name else 0, slots[begin:end])

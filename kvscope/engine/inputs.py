@@ -21,7 +21,7 @@ class Locations(NamedTuple):
 
     def cut(self, rows: int) -> Self:
         """The first `rows` of both arrays. Cutting them here, together, keeps their lengths equal."""
-        return type(self)(*(None if slots is None else slots[:rows] for slots in self))
+        return type(self)(self.main[:rows], None if self.window is None else self.window[:rows])
 
 
 class Inputs:

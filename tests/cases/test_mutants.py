@@ -14,6 +14,7 @@ from types import CodeType
 from typing import NamedTuple
 
 import pytest
+from windows.hybrid import run_hybrid
 from workloads import run_workload
 
 import kvscope
@@ -24,6 +25,7 @@ VERBS = ("wait", "sync", "poll", "hold", "release")  # a method counts if its na
 # Two implement streams and make no use of them, and the third runs whole engines.
 NOT_THE_ENGINE = ("cuda", "queues", "prove")
 WORKLOADS = 60
+WINDOWS = "kvscope.engine.windows"
 
 
 class Mutant(NamedTuple):
@@ -77,9 +79,11 @@ def orders_or_counts(call):
     return call.func.attr.startswith(VERBS) or ast.unparse(call.func).endswith("fences.record")
 
 
+ENGINE = Path(kvscope.engine.__file__).parent
 SOURCES = {
-    f"kvscope.engine.{path.stem}": path.read_text(encoding="utf-8")
-    for path in sorted(Path(kvscope.engine.__file__).parent.glob("*.py"))
+    f"{package}.{path.stem}": path.read_text(encoding="utf-8")
+    for package, folder in (("kvscope.engine", ENGINE), (WINDOWS, ENGINE / "windows"))
+    for path in sorted(folder.glob("*.py"))
     if path.stem not in NOT_THE_ENGINE
 }
 MUTANTS = [
@@ -105,9 +109,9 @@ class Spy(Streams):
         return super().staging(size).fill_(len(Spy.trace) % 256)
 
 
-def random_workload(seed):
+def random_workload(seed, run=run_workload):
     # A delay makes a wait that was recorded, but not made, show in the bytes.
-    return lambda: run_workload(seed, parts=[Spy], delay=(None, *STREAMS)[seed % 4])
+    return lambda: run(seed, parts=[Spy], delay=(None, *STREAMS)[seed % 4])
 
 
 def replay_on_a_slower_stream():
@@ -124,6 +128,10 @@ SCENARIOS = {
         0, parts=[Spy], device_blocks=512, host_blocks=4, write_policy="write-through"
     ),
     **{f"workload {seed}": random_workload(seed) for seed in range(4, WORKLOADS)},
+}
+HYBRID_SCENARIOS = {
+    "large pools": lambda: run_hybrid(0, parts=[Spy], device_blocks=512, window_blocks=512),
+    **{f"hybrid workload {seed}": random_workload(seed, run_hybrid) for seed in range(WORKLOADS)},
 }
 
 
@@ -172,6 +180,7 @@ def expect(mutant):
 def test_the_search_finds_the_calls_that_a_trace_shows():
     found = {f"{m.module.replace('.', '/')}.py:{m.call.lineno}" for m in MUTANTS}
     traces = [run_workload(seed)[0].trace for seed in range(8)]
+    traces += [run_hybrid(seed)[0].trace for seed in range(4)]
     shown = {event.at for trace in traces for _, event in trace.events("wait", "sync", "hold", "release")}
     assert len(shown) > 10
     assert shown <= found
@@ -180,7 +189,7 @@ def test_the_search_finds_the_calls_that_a_trace_shows():
 
 @pytest.mark.parametrize("mutant", [expect(m) for m in MUTANTS if str(m) not in REDUNDANT])
 def test_a_finding_catches_the_removal(mutant, monkeypatch):
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in (HYBRID_SCENARIOS if mutant.module.startswith(WINDOWS) else SCENARIOS).items():
         with monkeypatch.context() as patch, suppress(Exception):
             mutant.apply(patch)
             Spy.trace = None

@@ -22,33 +22,38 @@ class Audit:
             self.state.apply(event)
         check_blocks(engine)
         check_state(engine, self.state)
-        pool = engine.parts.cache.pages["device"].logical
-        for request in engine.parts.scheduler.running:
-            kv = pool[:, :, request.blocks].cpu().flatten(2, 3)
-            self.kv_seen[request].append(kv[:, :, : request.computed])
+        for name in engine.parts.cache.pool_tables:
+            pool, layers = engine.parts.cache.pages[name].logical, self.state.pools[name].layers
+            for request in engine.parts.scheduler.running:
+                table = request.table(name)
+                start = table.first * engine.settings.block_size
+                kv = pool[:, :, table.blocks[table.first :]].cpu().flatten(2, 3)
+                self.kv_seen[request].append((layers, start, kv[:, :, : request.computed - start]))
 
     def finish(self, engine, requests):
         self(engine)
         assert not engine.requests
         assert not any(self.state.flights.values())
         for request in requests:
-            kv = check_reply(request, engine.model.stop_tokens)
+            kv = check_reply(request, engine.model.stop_tokens, tuple(engine.model.network.windows))
             # The model shrugs off damage to most of a prompt, so its replies alone would miss a lot.
-            for seen in self.kv_seen[request]:
-                error = (seen - kv[:, :, : seen.shape[2]]).abs().max()
+            for layers, start, seen in self.kv_seen[request]:
+                error = (seen - kv[layers, :, start : start + seen.shape[2]]).abs().max()
                 assert error < 1e-3, f"the KV of {request} is wrong"
         assert engine.trace.findings == []
 
 
 @cache
-def _network():
-    return dense.load().network
+def _network(windows):
+    network = dense.load().network
+    network.windows = windows or network.windows
+    return network
 
 
-def check_reply(request, stop_tokens):
+def check_reply(request, stop_tokens, windows=None):
     """Each token must be the one that a pass with no cache chooses after those before it. Returns the KV."""
     options, tokens = request.sampling, request.tokens
-    oracle = dense.Sequence(_network(), len(request.sequence))
+    oracle = dense.Sequence(_network(windows), len(request.sequence))
     logits = oracle.feed(request.prompt + tokens)[len(request.prompt) - 1 : -1]
     if options.temperature:
         for position, (row, token) in enumerate(zip(logits, tokens, strict=True), len(request.prompt)):
@@ -87,12 +92,13 @@ def check_blocks(engine):
     assert all(node.blocks for node in nodes)
     for name, pool in engine.parts.tiers.pools.items():
         expected = Counter((node.blocks[name], "cache") for node in nodes if name in node.blocks)
-        if name == "device":
-            expected.update((block, request.name) for request in engine.requests for block in request.blocks)
+        if name in engine.parts.cache.pool_tables:
+            expected.update((b, r.name) for r in engine.requests for b in r.table(name).blocks if b != -1)
         held = Counter((block, holder) for block, holders in pool.holders.items() for holder in holders)
         assert held == expected, "blocks are not conserved"
         assert set(held.values()) <= {1}
-        assert sorted([*pool.free, *pool.holders]) == list(range(getattr(engine.settings, f"{name}_blocks")))
+        pages = engine.parts.cache.pages.get(name)
+        assert sorted([*pool.free, *pool.holders]) == list(range(pages.sizes.block if pages else 0))
         assert set(pool.idle) == {block for block, holders in pool.holders.items() if holders == ["cache"]}
 
 
@@ -113,9 +119,12 @@ def check_state(engine, state):
         request.name for request in engine.requests
     }
     for request in engine.requests:
-        seen, sent = state.requests[request.name], request.uploaded
+        seen = state.requests[request.name]
         status = "running" if request.blocks else "preempted" if request.preemptions else "waiting"
         assert (seen.status, seen.tokens, seen.computed) == (status, request.sequence, request.computed)
-        assert seen.held == len(request.blocks)
-        assert seen.tables.get("device", [])[:sent] == request.blocks[:sent]
-        assert engine.parts.cache.tables[request.row, :sent].tolist() == request.blocks[:sent]
+        assert seen.held == len(request.blocks) + len(request.window.blocks) - request.window.first
+        for pool, on_device in engine.parts.cache.pool_tables.items():
+            table = request.table(pool)
+            sent = slice(table.first, table.uploaded)
+            assert seen.tables.get(pool, [])[: table.uploaded] == table.blocks[: table.uploaded]
+            assert on_device[request.row, sent].tolist() == table.blocks[sent]

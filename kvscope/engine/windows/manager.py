@@ -7,7 +7,7 @@ from kvscope.engine.scheduler import Scheduler
 from kvscope.engine.settings import Settings
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.transfers import Transfers
-from kvscope.engine.tree import Match
+from kvscope.engine.tree import Match, Node
 from kvscope.engine.windows import split
 from kvscope.engine.windows.cache import WindowCache
 from kvscope.engine.windows.tiers import WindowTiers
@@ -59,9 +59,9 @@ class WindowManager(CacheManager):
         super().store(request, final=final)
         if len(request.path) == stored and not final:
             return
-        table = request.window
-        lacking = [i for i in range(table.first, len(request.path)) if WINDOW not in request.path[i].blocks]
-        nodes = [request.path[index] for index in lacking]
+        table, path = request.window, self._filled(request) if final else request.path
+        lacking = [index for index in range(table.first, len(path)) if WINDOW not in path[index].blocks]
+        nodes = [path[index] for index in lacking]
         self.window.publish(nodes, [table.blocks[index] for index in lacking], request)
         if self.settings.write_policy == "write-through":
             self.window.offload(nodes, "write-through", request)
@@ -85,6 +85,14 @@ class WindowManager(CacheManager):
         table.first = table.uploaded = self._first_block(request.computed)
         near = match._replace(nodes=match.nodes[table.first :])
         table.blocks = [-1] * table.first + self._claim(self.window, near, len(near.nodes) + 1, request)
+
+    def _filled(self, request: Request) -> list[Node]:
+        """A request's path, and then any older node that has just the tokens of its last, partial block."""
+        match = self.tiers.tree.match(self.key(request), request.sequence[: request.computed])
+        tail = tuple(request.sequence[len(request.path) * self.block_size : request.computed])
+        if match.partial and match.partial.tokens == tail and match.nodes == request.path:
+            return [*request.path, match.partial]
+        return request.path
 
     def _first_block(self, position: int) -> int:
         """The first block that the query at `position` sees."""

@@ -1,0 +1,1 @@
+from engine.conftest import device, make_engine  # noqa: F401
