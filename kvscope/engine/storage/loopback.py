@@ -1,7 +1,7 @@
 """Keeping a native library's servers on 127.0.0.1, in a Linux process that runs nothing else.
 
 Mooncake's client listens on two ports of every interface, whatever address it is given, and one of them
-reads and writes its memory for anyone who asks. No setting changes that, so its calls to `bind` are redirected.
+reads and writes its memory for anyone who asks. No setting changes that, so its `bind` is redirected.
 """
 
 import ctypes

@@ -28,7 +28,7 @@ class Mooncake:
         parsed = _URL.fullmatch(url)
         if not parsed or not 0 < int(parsed[1]) < 1 << 16:
             raise ValueError(
-                f"storage={url!r} is not valid: use mooncake://127.0.0.1:PORT, and ?segment_mb=N if you like. "
+                f"storage={url!r} is not valid: use mooncake://127.0.0.1:PORT[?segment_mb=N]. "
                 "Mooncake has no authentication, so only a store on this machine is supported"
             )
         if find_spec("mooncake") is None:
