@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvscope.analysis.answers import Answer, Line, cite, moment, until
-from kvscope.analysis.checks.sites import quoted
-from kvscope.analysis.words import listing
+from kvscope.analysis.words import listing, quoted
 from kvscope.log.events import Alloc, Event, Finish, Ownership, Pool, Release
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown

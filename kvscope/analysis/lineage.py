@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvscope.analysis.answers import Answer, Line, cite, moment, until
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.prefixes import Prefix, Texts, common_length, gather, identity_split
 from kvscope.analysis.trails import Trail, follow
 from kvscope.analysis.whereabouts import Place, Whereabouts
+from kvscope.analysis.words import quoted
 from kvscope.log.events import Access, Adopt, Alloc, Copy, Event, Hold, Write
 from kvscope.log.store import EventLog
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvscope.analysis.answers import Answer, Line, cite, moment, until, when
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.prefixes import Prefix, Texts, gather
 from kvscope.analysis.rivals import Node, Rival, Rivals
-from kvscope.analysis.words import count, listing, positions
+from kvscope.analysis.words import count, listing, positions, quoted
 from kvscope.log.events import Event, Evict, Lookup, Pool, Preempt, Request, Store, Write
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown

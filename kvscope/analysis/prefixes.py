@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from reprlib import Repr
 
-import msgspec
-
-from kvscope.analysis.checks.sites import quoted
+from kvscope.analysis.identities import differing_fields, span_keys
+from kvscope.analysis.words import quoted
 from kvscope.log.events import Append, Event, Request, Rollback, Vocab
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
 _brief = Repr()
 _brief.maxstring = 48
 
@@ -44,14 +42,12 @@ _ABSENT = object()
 
 
 def identity_split(ours: Request, theirs: Request) -> Split | None:
-    for name in sorted(ours.identity.keys() | theirs.identity.keys()):
-        a, b = ours.identity.get(name, _ABSENT), theirs.identity.get(name, _ABSENT)
-        if a is _ABSENT or b is _ABSENT or _canonical(a) != _canonical(b):
-            return Split(0, name, a, b)
-    for start in sorted({start for start, _ in (*ours.spans, *theirs.spans)}):
-        a, b = ([key for begin, key in side.spans if begin == start] for side in (ours, theirs))
-        if _canonical(a) != _canonical(b):
-            return Split(start, "spans", *(keys[0] if len(keys) == 1 else keys or _ABSENT for keys in (a, b)))
+    if fields := differing_fields(ours.identity, theirs.identity):
+        return Split(0, fields[0], *(side.identity.get(fields[0], _ABSENT) for side in (ours, theirs)))
+    if unshared := span_keys(ours.spans).items() ^ span_keys(theirs.spans).items():
+        start = min(start for start, _ in unshared)
+        sides = ([key for begin, key in side.spans if begin == start] for side in (ours, theirs))
+        return Split(start, "spans", *(keys[0] if len(keys) == 1 else keys or _ABSENT for keys in sides))
     return None
 
 

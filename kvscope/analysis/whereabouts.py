@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.tables import Tables
-from kvscope.analysis.words import numbered
+from kvscope.analysis.words import numbered, quoted
 from kvscope.log.events import Access, Event, Pool, Release, Request, Table, Write
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown

@@ -1,6 +1,13 @@
 """Small pieces of English that sentences and reports share."""
 
+import json
 from collections.abc import Iterable
+from typing import Any
+
+
+def quoted(value: Any, most: int = 80) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=repr)
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

@@ -207,3 +207,22 @@ def test_holders_agree_with_counting(rec):
         history.append((len(rec.trace) - 1, block, counts[block]))
     for at, block, expected in history:
         assert Counter(rec.trace.holders("gpu", block, at=at).names) == expected
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [
+        ({"identity": {"scale": 1}}, {"identity": {"scale": 1.0}}, "reused"),
+        ({"identity": {"scale": 1}}, {"identity": {"scale": True}}, "foreign"),
+        ({"spans": [(0, "cat"), (0, "dog")]}, {"spans": [(0, "dog"), (0, "cat")]}, "reused"),
+        ({"spans": [(0, "cat"), (0, "dog")]}, {"spans": [(0, "dog")]}, "foreign"),
+    ],
+)
+def test_why_compares_identities_as_the_checks_do(rec, ours, theirs, verdict):
+    rec.request("first", [1], **theirs)
+    rec.request("second", [1], **ours)
+    rec.alloc("gpu", [0], "first")
+    rec.write("gpu", "first", 0, [0])
+    rec.read("gpu", "second", 0, [0])
+    assert rec.trace.why("second", 0).verdict == verdict
+    assert bool(rec.trace.findings) == (verdict == "foreign")

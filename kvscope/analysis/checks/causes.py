@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Sequence
 from msgspec.structs import replace
 
 from kvscope.analysis.checks.findings import Finding, merge
-from kvscope.analysis.checks.sites import Sites, quoted
-from kvscope.analysis.words import count
+from kvscope.analysis.checks.sites import Sites
+from kvscope.analysis.words import count, quoted
 from kvscope.log.events import Error
 
 Roles = Sequence[tuple[str, int]]

@@ -6,11 +6,12 @@ from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
-from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, canonical, differ, settle
+from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, differ, settle
 from kvscope.analysis.checks.phrases import content, held, holders
 from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
-from kvscope.analysis.checks.sites import quoted, who
-from kvscope.analysis.words import listing, numbered, positions
+from kvscope.analysis.checks.sites import who
+from kvscope.analysis.identities import differing_fields
+from kvscope.analysis.words import listing, numbered, positions, quoted
 
 
 def lineage(fact: Fact) -> list[tuple[str, int]]:
@@ -239,17 +240,12 @@ def _difference(slots: Slots, fact: Fact) -> tuple[str, str]:
         return "other", "The content is another request's, and of another position."
     if writer is reader:
         return "stale", "It was written for tokens that have since been rolled back."
-    fields = []
-    for key in sorted(reader.identity.keys() | writer.identity.keys()):
-        sides = [chain.identity for chain in (reader, writer)]
-        if len({canonical(side[key]) if key in side else None for side in sides}) > 1:
-            mine, theirs = (quoted(side[key]) if key in side else "absent" for side in sides)
-            fields.append((key, f"{key} is {mine} for the reader, {theirs} for the writer"))
-    if fields:
-        return (
-            f"identity {[key for key, _ in fields]}",
-            f"Their identities differ: {listing(text for _, text in fields)}.",
+    if fields := differing_fields(reader.identity, writer.identity):
+        texts = (
+            f"{name} is {_value(reader, name)} for the reader, {_value(writer, name)} for the writer"
+            for name in fields
         )
+        return f"identity {fields}", f"Their identities differ: {listing(texts)}."
     known = min(position + 2, len(reader.labels), len(writer.labels))
     first = bisect_left(range(known), True, key=lambda n: reader.labels[n] != writer.labels[n]) - 1
     if first == known - 1:
@@ -261,3 +257,7 @@ def _difference(slots: Slots, fact: Fact) -> tuple[str, str]:
             f"Their spans at position {first} differ: {mine} for the reader, {theirs} for the writer.",
         )
     return "other", f"Their tokens first differ at position {first}."
+
+
+def _value(chain: Chain, field: str) -> str:
+    return quoted(chain.identity[field]) if field in chain.identity else "absent"

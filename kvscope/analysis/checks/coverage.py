@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.checks.state import State
-from kvscope.analysis.words import count, listing
+from kvscope.analysis.words import count, listing, quoted
 
 
 def summary(state: State, findings: int) -> dict[str, int]:

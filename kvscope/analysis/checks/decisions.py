@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
-from kvscope.analysis.checks.labels import canonical
-from kvscope.analysis.checks.sites import quoted
-from kvscope.analysis.words import count
+from kvscope.analysis.identities import canonical
+from kvscope.analysis.words import count, quoted
 from kvscope.log.events import Decide, Group
 
 

@@ -1,14 +1,13 @@
 """What a slot stands for. A label is a 64-bit hash of an identity and all tokens up to a position."""
 
-import json
 from array import array
 from collections.abc import Callable, MutableSequence, Sequence
 from enum import Enum
-from typing import Any
 
 from msgspec import Struct
 
 from kvscope.analysis.checks.causes import Cause
+from kvscope.analysis.identities import canonical, span_keys
 from kvscope.log.events import Request
 
 
@@ -70,15 +69,6 @@ def move(label: Label, source: int, target: int) -> Label:
     return label if isinstance(label, Blank) else Moved(label, source)
 
 
-def canonical(value: Any) -> str:
-    """Equal for equal JSON values, whatever their key order, and whether they say 1 or 1.0."""
-    if isinstance(value, dict):
-        return "{" + ",".join(sorted(f"{str(key)!r}:{canonical(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(canonical, value)) + "]"
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, default=repr)
-
-
 class Chain:
     """A request's labels. They come from its tokens and identity, never from the engine's keys."""
 
@@ -98,9 +88,7 @@ class Chain:
         self.unsupplied = unsupplied  # it is in this set while it has `futures`
         self.name = event.request
         self.identity = event.identity
-        self.spans: dict[int, frozenset[str]] = {}
-        for start, key in event.spans:
-            self.spans[start] = self.spans.get(start, frozenset()) | {canonical(key)}
+        self.spans = span_keys(event.spans)
         self.labels: MutableSequence[int] = [hash(canonical(event.identity))]  # [n] is of the first n tokens
         self.future: Future | None = None  # the one that continues `labels`
         self.futures: list[Future] = []  # all that still lack tokens

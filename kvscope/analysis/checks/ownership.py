@@ -9,8 +9,8 @@ from kvscope.analysis.checks.phrases import holders
 from kvscope.analysis.checks.rereads import disturb
 from kvscope.analysis.checks.shadows import MISREADS, Block, PoolShadow
 from kvscope.analysis.checks.shapes import outside
-from kvscope.analysis.checks.sites import quoted, who
-from kvscope.analysis.words import count, numbered
+from kvscope.analysis.checks.sites import who
+from kvscope.analysis.words import count, numbered, quoted
 from kvscope.log.events import CACHE, Adopt, Alloc, Hold, Ownership, Release
 
 

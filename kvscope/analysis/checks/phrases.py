@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.shadows import Block, Facts
-from kvscope.analysis.checks.sites import quoted, who
-from kvscope.analysis.words import listing, numbered
+from kvscope.analysis.checks.sites import who
+from kvscope.analysis.words import listing, numbered, quoted
 
 
 def holders(block: Block) -> str:

@@ -7,8 +7,9 @@ from kvscope.analysis.checks.causes import Cause, Ledger
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.phrases import held
 from kvscope.analysis.checks.shadows import Block, Shadow, Stamps, suspect
-from kvscope.analysis.checks.sites import actor, quoted
+from kvscope.analysis.checks.sites import actor
 from kvscope.analysis.ordering import Clock, Ordering, lane_of
+from kvscope.analysis.words import quoted
 from kvscope.log.events import Access, Copy, Record, Sync, Wait
 
 

@@ -1,18 +1,11 @@
 """Old events, looked up only when something is wrong: where they came from, and how to name them."""
 
-import json
 from collections.abc import Hashable
-from typing import Any
 
 from kvscope.analysis.checks.findings import Site
-from kvscope.analysis.words import numbered, positions
+from kvscope.analysis.words import numbered, positions, quoted
 from kvscope.log.events import Access, Copy, Decide, Event, Ownership, Read
 from kvscope.log.store import CHUNK_EVENTS, EventLog
-
-
-def quoted(value: Any, most: int = 80) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=repr)
-    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def who(request: str | None) -> str:
