@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import kvscope.cases as cases  # noqa: F401
+    import kvscope.layouts as layouts  # noqa: F401
     from kvscope.engine.engine import Engine as Engine
     from kvscope.engine.prove import prove as prove
     from kvscope.engine.reproduce import reproduce as reproduce
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from kvscope.trace.breakpoints import Paused as Paused
     from kvscope.widgets.debugger import debug as debug
 
+_PACKAGES = ("cases", "layouts")
 _HOMES = {
     "Engine": "engine.engine",
     "Paused": "trace.breakpoints",
@@ -36,12 +38,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "cases":
-        return import_module("kvscope.cases")
+    if name in _PACKAGES:
+        return import_module(f"kvscope.{name}")
     if name in _HOMES:
         return getattr(import_module(f"kvscope.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'kvscope' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, "cases"])
+    return sorted([*_HOMES, *_PACKAGES])

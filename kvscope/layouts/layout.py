@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import prod
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -94,9 +94,15 @@ class Layout(Struct, frozen=True):
             size = self.size(name, kv)
             if not 0 <= value < size:
                 raise IndexError(f"{name}={value} is outside 0..{size - 1}")
-            for axis in reversed(self.digits(name, kv)):
-                value, digit = divmod(value, axis.size)
-                total += digit * axis.stride
+            total += self.along(name, value, kv)
+        return total
+
+    def along(self, name: str, index: Any, kv: int = 0) -> Any:
+        """What one axis adds to an offset, for an index or an array of them."""
+        total = 0
+        for axis in reversed(self.digits(name, kv)):
+            index, digit = divmod(index, axis.size)
+            total += digit * axis.stride
         return total
 
     def index(self, offset: int) -> dict[str, int]:

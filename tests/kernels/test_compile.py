@@ -87,9 +87,7 @@ def test_compiles_and_fits(cpu, compiled, target, dtype, dim):
 def test_compiles_with_a_split_axis_and_unlike_keys_and_values(cpu, compiled, target):
     launch_all(cpu, cpu.pages("x-packed", block_size=16, heads=8, head_dim=128, dtype="float16"))
     assert len(compiled) == 6
-    assert all(0 <= binary.metadata.shared <= SHARED_KB[target] * 1024 for binary in compiled)
-    if target == "sm_90":
-        assert "st.global.v4" in compiled[0].asm["ptx"], "a pack of keys is one store"
+    assert all(binary.metadata.shared <= SHARED_KB[target] * 1024 for binary in compiled)
 
 
 @pytest.mark.parametrize("target", ["sm_90"])

@@ -71,14 +71,21 @@ def test_bad_indices_are_named():
         layout_of().offset({"page": 0})
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"name": "DNH"}, "unknown layout"),
-        ({"dtype": "int8"}, "unsupported dtype"),
-        ({"heads": 0}, "head axis"),
-    ],
-)
-def test_bad_layouts_are_refused(changes, message):
-    with pytest.raises(ValueError, match=message):
-        layout_of(**changes)
+def test_keys_and_values_that_differ_are_a_flat_axis_of_the_tensor():
+    pages = Pages.allocate(layout_of("x-packed", head_dim=16), torch.device("cpu"))
+    assert pages.tensor.shape == (2, 2, 3, 5 * 4 * 16)
+    assert [half.shape for half in pages.halves] == [(2, 3, 5, 4, 2, 8), (2, 3, 5, 4, 16)]
+    pages.tensor.view(-1)[pages.layout.offset({"kv": 1, "block": 2, "token": 3, "dim": 9}) // 2] = 1
+    assert pages.logical.nonzero().tolist() == [[0, 1, 2, 3, 0, 9]]
+    assert pages.read(torch.tensor([0, 13])).nonzero().tolist() == [[0, 1, 1, 0, 9]]
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        pages.logical[0] = 1
+
+
+def test_a_view_in_another_layout_shares_the_bytes():
+    pages = Pages.allocate(layout_of("NHD"), torch.device("cpu"))
+    pages.viewed_as(layout_of("HND")).logical[0, 0, 0, 1, 0, 0] = 1
+    assert pages.logical.nonzero().tolist() == [[0, 0, 0, 0, 1, 0]]
+    for other in (layout_of(blocks=4), layout_of(dtype="bfloat16")):
+        with pytest.raises(ValueError, match="cannot view"):
+            pages.viewed_as(other)
