@@ -19,6 +19,7 @@ from kvscope.trace import Trace, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
 from kvscope.widgets.feed import Feed
+from kvscope.widgets.layouts import mismatch_row
 from kvscope.widgets.notebook import Outputs
 from kvscope.widgets.page import widget_module
 from kvscope.widgets.panes import Pane
@@ -178,7 +179,7 @@ class Debugger(anywidget.AnyWidget):
             "busy": self.steppable,
             "clock": self._feed.clock,
             "breakpoints": [str(point) for point in self.breakpoints],
-            "findings": [_finding_row(finding, self._place(finding, findings)) for finding in findings],
+            "findings": [_finding_row(self.trace, one, self._place(one, findings)) for one in findings],
             "found": len(report.findings),
             "ignored": len(report.ignored),
             "notObserved": report.not_observed,
@@ -217,7 +218,7 @@ class Debugger(anywidget.AnyWidget):
         self.send({"id": message.get("id"), **reply})
 
 
-def _finding_row(finding: Finding, selection: dict[str, Any]) -> dict[str, Any]:
+def _finding_row(trace: Trace, finding: Finding, selection: dict[str, Any]) -> dict[str, Any]:
     headline, *rest = str(finding).splitlines()
     return {
         "kind": finding.kind,
@@ -226,6 +227,7 @@ def _finding_row(finding: Finding, selection: dict[str, Any]) -> dict[str, Any]:
         "details": [line.removeprefix("  ") for line in rest[len(finding.sites) :]],
         "index": finding.index,
         "selection": selection,
+        "layouts": mismatch_row(trace, finding),
     }
 
 

@@ -18,8 +18,8 @@ def _literal(value: Any) -> str:
 
 
 @cache
-def _script() -> str:
-    """Statements that define `app`. A notebook cannot fetch modules, so each becomes a function."""
+def _modules(entry: str) -> str:
+    """Statements that define `modules`. A notebook cannot fetch modules, so each becomes a function."""
     modules: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -32,11 +32,18 @@ def _script() -> str:
             f"modules.{name} = (() => {{\n{body}\nreturn {{{', '.join(_EXPORT.findall(source))}}};\n}})();"
         )
 
-    add("app")
-    style = _literal((_STATIC / "style.css").read_text("utf-8"))
-    return "\n".join(
-        ["const modules = {};", *modules.values(), f"const app = modules.app; app.addStyle({style});"]
-    )
+    add(entry)
+    return "\n".join(["const modules = {};", *modules.values()])
+
+
+@cache
+def _style() -> str:
+    return "".join((_STATIC / f"{name}.css").read_text("utf-8") for name in ("style", "pair"))
+
+
+def _script() -> str:
+    """Statements that define `app`."""
+    return f"{_modules('app')}\nconst app = modules.app; app.addStyle({_literal(_style())});"
 
 
 def widget_module() -> str:
@@ -53,3 +60,10 @@ def view_html(key: str, fallback: str) -> str:
     start = f"app.mountSaved(document.currentScript.previousElementSibling, {_literal(key)});"
     program = f'(() => {{\n"use strict";\n{_script()}\n{start}\n}})();'
     return f"<div>{escape(fallback)}</div><script>{program}</script>"
+
+
+def figure_html(module: str, data: dict[str, Any], fallback: str) -> str:
+    """An output that a module's `mount` draws from `data` alone."""
+    start = f"modules.{module}.mount(document.currentScript.previousElementSibling, {_literal(data)});"
+    program = f'(() => {{\n"use strict";\n{_modules(module)}\n{start}\n}})();'
+    return f"<style>{_style()}</style><div><pre>{escape(fallback)}</pre></div><script>{program}</script>"
