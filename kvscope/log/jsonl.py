@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
@@ -18,6 +18,7 @@ BATCH_BYTES = 1 << 19
 
 encode = msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(AnyEvent).decode
+_ONLY_COMPARED = {"digests", "identity", "spans", "value"}
 _TOO_LONG = f"it is longer than {MAX_LINE_BYTES >> 20} MiB"
 
 
@@ -50,10 +51,13 @@ def parse(line: bytes) -> Event:
         raise TraceError(_TOO_LONG)
     try:
         event: Event = _decode(line)
-    except (ValueError, RecursionError) as error:
-        raise TraceError(_explain(line, error)) from None
-    check_storable(event)
-    return event
+    except (ValueError, RecursionError):
+        line = _respelled(line)
+        try:
+            event = _decode(line)
+        except (ValueError, RecursionError) as error:
+            raise TraceError(_explain(line, error)) from None
+    return _storable(event)
 
 
 def read(file: IO[bytes], store: Callable[[list[Event]], None], notes: list[str]) -> LineNumbers:
@@ -80,13 +84,44 @@ def read(file: IO[bytes], store: Callable[[list[Event]], None], notes: list[str]
             except OverflowError:
                 suspects, events = events, []
                 for event in suspects:
-                    check_storable(event)
-                    events.append(event)
-                raise
+                    events.append(_storable(event))
+                store(events)
         except TraceError as error:
             raise TraceError(f"line {numbers[done + len(events)]}: {error}") from None
         done += len(events)
     return numbers
+
+
+def _storable(event: Event) -> Event:
+    try:
+        check_storable(event)
+    except TraceError:
+        event = _decode(_respelled(encode([event])))
+        check_storable(event)
+    return event
+
+
+def _respelled(line: bytes) -> bytes:
+    """A line as events can hold it, if it is an object. Other languages print null for what is not set."""
+    try:
+        fields = msgspec.json.decode(line, type=dict[str, Any])
+        fields = {name: value for name, value in fields.items() if value is not None or name == "value"}
+        for name in fields.keys() & _ONLY_COMPARED:
+            fields[name] = _narrowed(fields[name], name == "digests")
+        return encode([fields])
+    except (ValueError, RecursionError):
+        return line
+
+
+def _narrowed(value: Any, floats: bool) -> Any:
+    """Numbers that an event cannot hold, such as a hash of 256 bits, compare just as well as text."""
+    if isinstance(value, dict):
+        return {key: _narrowed(item, floats) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_narrowed(item, floats) for item in value]
+    if isinstance(value, float) and floats:
+        return _narrowed(int(value), floats) if value.is_integer() else str(value)
+    return str(value) if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64 else value
 
 
 def _batches(file: IO[bytes]) -> Iterator[tuple[list[bytes], bool]]:

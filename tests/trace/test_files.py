@@ -232,3 +232,34 @@ def test_endless_lines_and_chunks_are_refused(write):
     bomb = zlib.compress(bytes(chunks.MAX_CHUNK_BYTES + 1), 1)
     with pytest.raises(TraceError, match="larger than"):
         load(write(chunks.HEADER + struct.pack("<II", len(bomb), 1) + bomb))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [(2**127, 2**127 + 1), (5, 5 + 2**64), (-(2**70), 2**70), (1.5, 2.5), ("ab", "cd")]
+)
+@pytest.mark.parametrize("same", [True, False])
+def test_hashes_of_any_width_are_compared(lines, write, one, other, same):
+    other = one if same else other
+    requests = [
+        {"op": "request", "request": "a", "tokens": [7], "identity": {"lora": [one]}, "spans": [[0, one]]},
+        {"op": "request", "request": "b", "tokens": [7], "identity": {"lora": [other]}, "spans": [[0, one]]},
+    ]
+    access = {"pool": "cpu", "slots": [0], "request": "a", "start": 0}
+    log = [
+        *lines[:2],
+        *requests,
+        {"op": "alloc", "pool": "cpu", "blocks": [0], "holder": "a"},
+        {"op": "write", **access, "digests": [one]},
+        {"op": "read", **access, "digests": [other]},
+        {"op": "read", **access, "request": "b"},
+        {"op": "decide", "group": "tp", "what": "key", "value": one},
+        {"op": "decide", "group": "tp", "what": "key", "value": other, "rank": 1},
+    ]
+    kinds = [finding.kind for finding in load(write(log)).findings]
+    assert kinds == ([] if same else ["corrupt-bytes", "foreign-read", "rank-divergence"])
+
+
+def test_null_means_the_default(lines, write):
+    unset = dict.fromkeys(["rank", "identity", "spans", "sink", "layers", "heads", "tier", "start"])
+    lines.append({"op": "decide", "group": "tp", "what": "victim", "value": None})
+    assert list(load(write([unset | line for line in lines]))) == list(load(write(lines, "clean.jsonl")))

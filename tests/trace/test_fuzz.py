@@ -77,8 +77,10 @@ def test_changed_fields(sample, write, full):
                     lines.insert(rng.randrange(len(lines)), lines.pop(rng.randrange(len(lines))))
                 case _:
                     line[field] = rng.choice(ODD)
+        verdict = exercise(path := write(lines))
+        if verdict:  # only text may say null for a default, so compare what it was read as
+            lines = list(load(path))
         body = zlib.compress(msgspec.msgpack.encode(lines))
-        verdict = exercise(write(lines))
         with contextlib.nullcontext() if verdict else pytest.raises(TraceError):
             load(write(chunks.HEADER + struct.pack("<II", len(body), len(lines)) + body))
         accepted += verdict
