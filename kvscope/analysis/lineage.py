@@ -67,10 +67,13 @@ def why(
     source = origin or Owner(None, 0, 0)
     theirs = Prefix(source.request or "", source.event, source.position + 1)
     texts = gather(log, ours, theirs)
-    verdict, reason = _judge(trail, place, ours, theirs, position, texts)
+    pool = where.pools[place.pool]
+    if place.slot // pool.block_size in pool.sink:
+        verdict, reason = "unwritten", "is in the sink, which holds no request's KV"
+    else:
+        verdict, reason = _judge(trail, place, ours, theirs, position, texts)
 
     token = f" ({texts.token(ours.tokens[position])})" if position < len(ours.tokens) else ""
-    pool = where.pools[place.pool]
     scope = f", layer {place.layer}" if layer is not None or where.by_layer else ""
     scope += f", head {place.head}" if head is not None else ""
     lines = [

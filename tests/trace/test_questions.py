@@ -226,3 +226,12 @@ def test_why_compares_identities_as_the_checks_do(rec, ours, theirs, verdict):
     rec.read("gpu", "second", 0, [0])
     assert rec.trace.why("second", 0).verdict == verdict
     assert bool(rec.trace.findings) == (verdict == "foreign")
+
+
+def test_kv_that_went_to_the_sink_is_lost(rec):
+    rec.pool("padded", blocks=2, block_size=2, sink=[1])
+    rec.request("first", [1])
+    rec.write("padded", "first", 0, [2])
+    rec.read("padded", "first", 0, [2])
+    assert rec.trace.why("first", 0).verdict == "unwritten"
+    assert [finding.kind for finding in rec.trace.findings] == ["unwritten-read"]
