@@ -116,13 +116,27 @@ def replay_on_a_slower_stream():
     kvscope.reproduce(engine.trace, delay="offload")
 
 
+def a_full_host(**options):
+    run_workload(0, parts=[Spy], device_blocks=512, host_blocks=4, write_policy="write-through", **options)
+
+
+def one_eviction():
+    """Ends the run before a second eviction can trip over a block that the first one kept."""
+
+    def stop(engine):
+        if count("evict", [engine.trace]):
+            raise StopIteration
+
+    with suppress(StopIteration):
+        a_full_host(on_step=stop)
+
+
 SCENARIOS = {
     **{f"workload {seed}": random_workload(seed) for seed in range(4)},
     "a replay": replay_on_a_slower_stream,
     "a large pool": lambda: run_workload(0, parts=[Spy], device_blocks=512),  # a leak does not exhaust it
-    "a full host": lambda: run_workload(
-        0, parts=[Spy], device_blocks=512, host_blocks=4, write_policy="write-through"
-    ),
+    "a full host": a_full_host,
+    "one eviction": one_eviction,
     **{f"workload {seed}": random_workload(seed) for seed in range(4, WORKLOADS)},
 }
 
@@ -156,18 +170,6 @@ REDUNDANT = {
     ),
 }
 
-# Needed, and no check sees it go.
-UNSEEN = {
-    "Tiers.evict: self.pools[name].release(blocks, CACHE)": (
-        'a block that only "cache" holds is no leak, even once its node is evicted'
-    ),
-}
-
-
-def expect(mutant):
-    marks = [pytest.mark.xfail(reason=UNSEEN[str(mutant)], strict=True)] if str(mutant) in UNSEEN else []
-    return pytest.param(mutant, marks=marks, id=str(mutant))
-
 
 def test_the_search_finds_the_calls_that_a_trace_shows():
     found = {f"{m.module.replace('.', '/')}.py:{m.call.lineno}" for m in MUTANTS}
@@ -175,10 +177,10 @@ def test_the_search_finds_the_calls_that_a_trace_shows():
     shown = {event.at for trace in traces for _, event in trace.events("wait", "sync", "hold", "release")}
     assert len(shown) > 10
     assert shown <= found
-    assert {*REDUNDANT, *UNSEEN} <= set(map(str, MUTANTS))
+    assert set(REDUNDANT) <= set(map(str, MUTANTS))
 
 
-@pytest.mark.parametrize("mutant", [expect(m) for m in MUTANTS if str(m) not in REDUNDANT])
+@pytest.mark.parametrize("mutant", [m for m in MUTANTS if str(m) not in REDUNDANT], ids=str)
 def test_a_finding_catches_the_removal(mutant, monkeypatch):
     for name, scenario in SCENARIOS.items():
         with monkeypatch.context() as patch, suppress(Exception):

@@ -108,6 +108,9 @@ class Oracle:
             self.digests[self.ids[line["of"]], row] = digest
 
     def on_end(self, line):
+        for kind, index, found, wanted in self.comparisons:
+            if kind == "foreign-read" and found.whole and not wanted.whole:
+                self.must.add((kind, index))
         if any(set(+holders) - {"cache"} for holders in self.holders.values()):
             self.flag("leak")
 

@@ -139,7 +139,7 @@ def test_a_verdict_waits_for_its_token(token, kinds):
     assert [(finding.kind, finding.index) for finding in report.findings] == [
         (kind, appended) for kind in kinds
     ]
-    assert not any("never supplied" in sentence for sentence in report.not_observed)
+    assert not any("have not come" in sentence for sentence in report.not_observed)
 
 
 @pytest.mark.parametrize(("token", "kinds"), [(4, []), (9, ["foreign-read"])])
@@ -294,3 +294,78 @@ def test_a_leak_names_the_reference_that_was_never_dropped():
     leak = log.only()
     assert (leak.message, leak.sites[0].at) == ('"a" still holds 2 blocks of gpu at the end', "match.py:5")
     assert leak.details == ["Never released: blocks 0-1.", "The request finished at step 3."]
+
+
+def cached_then_evicted():
+    log = Log()
+    log.alloc("cache", 3, 4)
+    for block in 3, 4:
+        log.add("store", node=block, pool="gpu", block=block)
+    log.add("evict", node=3, pool="gpu", at="tiers.py:70")
+    return log
+
+
+def test_the_cache_leaks_a_block_that_it_evicts_and_keeps():
+    log = cached_then_evicted()
+    assert log.kinds() == []
+    log.add("end")
+    log.add("end")
+    leak = log.only()
+    assert (leak.kind, leak.block, leak.repeats, leak.sites[0].at) == ("leak", 3, 0, "tiers.py:70")
+    assert leak.message == '"cache" still holds 1 evicted block of gpu at the end'
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda log: log.release("cache", 3),
+        lambda log: log.add("store", node="next", pool="gpu", block=3),
+        lambda log: (log.release("cache", 3), log.alloc("cache", 3)),
+        lambda log: (
+            log.release("cache", 3),
+            log.add("store", node="twin", pool="gpu", block=4),
+            log.add("evict", node=4, pool="gpu"),
+        ),
+    ],
+    ids=["released", "given to another node", "taken anew", "shared by two nodes"],
+)
+def test_an_evicted_block_that_is_put_to_use_is_no_leak(then):
+    log = cached_then_evicted()
+    then(log)
+    log.add("end")
+    assert log.kinds() == []
+
+
+def rejected_drafts():
+    log = Log()
+    log.prefill("a", 0, 1)
+    log.add("rollback", request="a", length=2)
+    return log
+
+
+def test_a_rejected_draft_past_a_corrected_token_is_foreign_whatever_comes():
+    log = rejected_drafts()
+    log.add("append", request="a", tokens=[9])
+    log.write("a", [2], 2)
+    log.read("a", slots(0, 1))
+    assert log.only().message.endswith('which holds the rolled-back position 3 of request "a"')
+
+
+@pytest.mark.parametrize(("tokens", "kinds"), [([], ["foreign-read"]), ([3, 4], [])])
+def test_a_read_past_the_last_token_is_judged_at_the_end(tokens, kinds):
+    log = rejected_drafts()
+    log.read("a", slots(0, 1))
+    log.add("append", request="a", tokens=tokens)
+    log.release("a", 0, 1)
+    assert log.kinds() == []
+    log.add("end")
+    assert log.kinds() == kinds
+
+
+def test_a_race_between_hosts_names_both_ranks():
+    log = Log()
+    log.prefill("a", 0)
+    log.read("a", slots(0), rank=1)
+    assert (
+        "the host of rank 1 may read gpu block 0 before the write on the host of rank 0" in log.only().message
+    )

@@ -2,14 +2,17 @@
 
 import gc
 import json
+import time
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checks.logs import Log, check, events, slots
 from checks.randomlogs import random_log
 
 from kvscope.analysis.checks import Checker
+from kvscope.analysis.checks.accesses import Accesses
 from kvscope.analysis.checks.races import Races
 from kvscope.log.events import Read
 from kvscope.log.store import CHUNK_EVENTS, EventLog
@@ -62,6 +65,16 @@ def test_one_line_that_copies_for_two_reasons_lacks_one_wait():
     assert log.only().message == "in may overwrite gpu block 0 before the write-back copy on out has read it"
 
 
+def test_one_line_that_copies_from_two_tiers_lacks_one_wait():
+    log = Log()
+    for block, source in enumerate(["gpu", "cpu"]):
+        log.prefill("a", 7, pool=source)
+        log.alloc("a", block)
+        log.copy(source, slots(7), "gpu", slots(block), stream="in", at="transfers.py:1")
+        log.read("a", slots(block), stream="compute", at="runner.py:1")
+    assert outline(log.report().findings) == [("race", 1)]
+
+
 def test_the_same_lines_on_another_rank_are_a_repeat():
     log = Log()
     for rank in range(3):
@@ -102,6 +115,15 @@ def test_a_race_does_not_explain_wrong_content_nor_other_slots_bytes():
     log.read("b", slots(0), stream="compute")
     log.read("b", slots(5), digests=[7, 8])
     assert log.kinds() == ["race", "foreign-read", "corrupt-bytes"]
+
+
+def test_an_early_read_does_not_explain_the_bytes_that_an_ordered_one_finds():
+    log = Log()
+    onboard(log, 0)
+    log.read("a", slots(0), stream="compute", digests=[2, 1])
+    log.fence("onboard", "compute")
+    log.read("a", slots(0), stream="compute", digests=[2, 1])
+    assert outline(log.report().findings) == [("race", 0, ("corrupt-bytes", 0)), ("corrupt-bytes", 0)]
 
 
 def stray():
@@ -243,6 +265,16 @@ def test_a_log_that_shows_everything_has_nothing_to_add():
     assert str(log.report()) == "No findings in 11 events."
 
 
+def test_reads_without_digests_are_counted():
+    log = Log()
+    log.prefill("a", 0, digests=[1, 2])
+    log.read("a", slots(0))
+    log.read("a", slots(0), id=7)
+    for offset in 0, 1:
+        log.add("digest", of=7, digests=[1 + offset], offset=offset)
+    assert "1 of 2 reads came with no digests" in str(log.report())
+
+
 def test_an_event_that_names_nothing_declared_is_counted():
     log = event_log(Log().lines)
     for fields in {"pool": "tpu"}, {"pool": "gpu", "request": "z"}, {"pool": "gpu", "layers": [9]}:
@@ -270,6 +302,22 @@ def test_an_interrupted_check_loses_nothing(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             checker.report()
     assert checker.report() == check(lines)
+
+
+def test_threads_that_ask_at_once_check_each_event_once(monkeypatch):
+    checked, read = [], Accesses.read
+
+    def slowly(self, index, event):
+        checked.append(index)
+        time.sleep(0.02)
+        read(self, index, event)
+
+    lines = stray().lines
+    expected, checker = check(lines), Checker(event_log(lines))
+    monkeypatch.setattr(Accesses, "read", slowly)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(Checker.report, [checker] * 4)) == [expected] * 4
+    assert len(checked) == expected.summary["reads"]
 
 
 def test_a_dropped_checker_is_freed():

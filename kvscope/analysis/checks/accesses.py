@@ -202,7 +202,8 @@ class Accesses:
             facts = shadows[0].facts[low:high] if shadows else [None] * length
             passed = fault is None
             for shadow in shadows:
-                if self.races.read(index, block, shadow, low, high):
+                if race := self.races.read(index, block, shadow, low, high):
+                    self.checksums.early[index, number] = race
                     passed = False
                 if chain and shadow.labels[low:high] != wanted:
                     for offset in self.contents.read(index, chain, block, shadow, low, position, wanted):

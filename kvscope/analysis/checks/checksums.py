@@ -40,6 +40,7 @@ class Sighting(Struct):
     high: int
     tail: Facts
     cause: Cause | None  # what would explain wrong bytes in this read alone
+    digested: bool = False
 
     def facts(self, offset: int, length: int) -> Facts:
         start, stop = self.start + offset, self.start + offset + length
@@ -54,7 +55,11 @@ class Sighting(Struct):
 class Checksums:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.reads = 0
+        """How many came with digests."""
         self.compared = self.incomparable = self.unmatched = self.orphans = 0
+        self.early: dict[tuple[int, int], Cause] = {}
+        """The races that reads may have lost, by read and block. Each explains that read's bytes alone."""
         self._named: dict[Name, Origin | Sighting | None] = {}
         self._older: dict[Name, Origin | Sighting | None] = {}
         self._written: deque[Origin] = deque()
@@ -92,6 +97,8 @@ class Checksums:
                 retry()
 
     def read(self, read: Sighting, digests: list[Name], offset: int) -> None:
+        self.reads += not read.digested
+        read.digested = True
         origin, comparable = None, False
         facts = read.facts(offset, len(digests))
         for position, (fact, digest) in enumerate(zip(facts, digests, strict=False), read.start + offset):
@@ -116,13 +123,17 @@ class Checksums:
         if digest != written:
             *earlier, last = lineage(fact)
             same = (origin.index, position, digest)  # wrong bytes travel, and get read from other lines
-            self._wrong[same] = self.ledger.file(
+            shared = origin.blamed(position, "corrupt-bytes") or read.cause or self._wrong.get(same)
+            race = None if shared else self.early.get((read.index, fact.block))
+            cause = self.ledger.file(
                 "corrupt-bytes",
                 [last, ("read", read.index)],
                 partial(self._word, read, fact, position, digest, written),
                 context=earlier,
-                under=origin.blamed(position, "corrupt-bytes") or read.cause or self._wrong.get(same),
+                under=shared or race,
             )
+            if race is None:
+                self._wrong[same] = cause
 
     def _word(self, read: Sighting, fact: Fact, position: int, digest: Name, written: Name) -> Finding:
         pool = read.pool

@@ -6,7 +6,7 @@ from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
-from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, differ, settle
+from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, Pending, differ, settle
 from kvscope.analysis.checks.phrases import content, held, holders
 from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
 from kvscope.analysis.checks.sites import who
@@ -53,8 +53,8 @@ class Slots:
 class Contents:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.undecided = 0
-        """Verdicts that await a token."""
+        self.undecided: dict[Slots, Label | None] = {}
+        """Verdicts that await a token. A read's has the label that it wants."""
         self._misreads: dict[Hashable, Cause] = {}
 
     def read(
@@ -85,6 +85,7 @@ class Contents:
                 wrong.setdefault((source, _blamed(chain, block, fact, offset, shift)), []).append(offset)
             else:
                 slots = Slots(index, chain, block, shadow, [offset], shift)
+                self.undecided[slots] = label
                 self._when_differs(slots, label, partial(self._foreign, slots))
         for offsets in wrong.values():
             slots = Slots(index, chain, block, shadow, offsets, shift)
@@ -122,18 +123,28 @@ class Contents:
         for offset, label in enumerate(labels, low):
             if shadow.facts[offset] is not None and shadow.labels[offset] != label:
                 slots = Slots(fresh.origin.index, chain, block, shadow, [offset], fresh.shift)
+                self.undecided[slots] = None
                 self._when_differs(slots, label, partial(self._changed, slots, fresh, holders(block)))
 
-    def _when_differs(
-        self, slots: Slots, label: Label, file: Callable[[], None], retry: bool = False
-    ) -> None:
+    def end(self) -> None:
+        """No token will come now. A read past its request's last one must not have found some token's KV."""
+        for slots, wanted in list(self.undecided.items()):
+            if wanted and isinstance(settle(wanted), Pending) and isinstance(settle(slots.label), int):
+                del self.undecided[slots]
+                self._foreign(
+                    slots, ("beyond", f"The reader never had a token at position {slots.position}.")
+                )
+
+    def _when_differs(self, slots: Slots, label: Label, file: Callable[[], None]) -> None:
+        if slots not in self.undecided:
+            return
         assert slots.fact is not None
-        offset = slots.offsets[0]
-        verdict = _differs(slots.label, slots.fact, offset, label, slots.chain, slots.shift)
-        self.undecided += isinstance(verdict, Future) - retry
+        verdict = _differs(slots.label, slots.fact, slots.offsets[0], label, slots.chain, slots.shift)
         if isinstance(verdict, Future):
-            verdict.waiting.append(partial(self._when_differs, slots, label, file, retry=True))
-        elif verdict:
+            verdict.waiting.append(partial(self._when_differs, slots, label, file))
+            return
+        del self.undecided[slots]
+        if verdict:
             file()
 
     def _changed(self, slots: Slots, fresh: Fact, sharers: str) -> None:
@@ -167,14 +178,16 @@ class Contents:
 
         self._misread("unwritten-read", slots, [], slots.context, word, None)
 
-    def _foreign(self, slots: Slots) -> None:
+    def _foreign(self, slots: Slots, difference: tuple[str, str] | None = None) -> None:
         fact = slots.fact
         assert fact is not None
-        flavour, why = _difference(slots, fact)
+        flavour, why = difference or _difference(slots, fact)
 
         def word() -> Finding:
             head = f"head {slots.label.head} of " if isinstance(slots.label, Moved) else ""
-            return slots.finding(f"{slots.reading()}, which holds {head}{slots.found(fact)}", [why])
+            own = fact.origin.chain is slots.chain and flavour in ("stale", "beyond")
+            found = f"{head}{'the rolled-back ' if own else ''}{slots.found(fact)}"
+            return slots.finding(f"{slots.reading()}, which holds {found}", [why])
 
         *earlier, last = lineage(fact)
         self._misread("foreign-read", slots, [last], earlier, word, flavour)

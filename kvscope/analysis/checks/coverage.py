@@ -36,7 +36,7 @@ def _log(state: State) -> Iterator[str]:
     if state.skipped:
         yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
     if not state.ended:
-        yield "The log has no `end`, so leaks were not checked."
+        yield "The log has no `end`, so leaks were not checked. A live engine adds one when it is closed."
 
 
 def _accesses(state: State) -> Iterator[str]:
@@ -50,11 +50,14 @@ def _accesses(state: State) -> Iterator[str]:
     if adopted := state.owners.adopted:
         yield f"The content of {count(adopted, 'adopted block')} predates the log, and was not checked."
     if state.unsupplied:
-        undecided, requests = accesses.contents.undecided, count(len(state.unsupplied), "request")
+        undecided, requests = len(accesses.contents.undecided), count(len(state.unsupplied), "request")
         verdicts = f", which leaves {count(undecided, 'slot')} unjudged" if undecided else ""
-        yield f"Tokens were never supplied for some positions of {requests}{verdicts}."
+        yield f"Some positions of {requests} were accessed ahead of tokens that have not come{verdicts}."
     if not accesses.layouts.declared:
-        yield "No access declares a layout or a tensor rank, so those were not checked."
+        yield (
+            "No access declares a layout or a tensor rank, "
+            "so a kernel that assumes the wrong one could show only through digests."
+        )
     if pools := accesses.layouts.unanswered:
         yield f"No layout or tensor rank is declared for {listing(sorted(pools))}, to compare accesses with."
 
@@ -62,7 +65,12 @@ def _accesses(state: State) -> Iterator[str]:
 def _digests(state: State) -> Iterator[str]:
     checksums = state.accesses.checksums
     if not checksums.compared:
-        yield "No digests were compared, so a mover that scrambles bytes could not show."
+        yield "No digests (checksums of slots) were compared, so a copy that scrambles bytes could not show."
+    elif unchecked := state.accesses.reads - checksums.reads:
+        yield (
+            f"{unchecked:,} of {count(state.accesses.reads, 'read')} came with no digests. "
+            "What their slots stand for was checked, but not the bytes."
+        )
     if checksums.incomparable:
         yield (
             f"Not compared: {count(checksums.incomparable, 'digest')} of slots whose content is wrong "
@@ -77,7 +85,7 @@ def _digests(state: State) -> Iterator[str]:
 def _decisions(state: State) -> Iterator[str]:
     decisions = state.decisions
     if not decisions.decisions:
-        yield "The log has no decisions, so agreement between ranks was not checked."
+        yield "The log has no decisions, so if the engine has several ranks, their agreement was not checked."
         return
     if alone := [quoted(name) for name, votes in decisions.groups.items() if len(votes.counts()) < 2]:
         yield f"Fewer than two ranks decide in {listing(alone)}, so nothing was compared there."

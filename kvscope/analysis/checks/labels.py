@@ -73,6 +73,7 @@ class Chain:
     """A request's labels. They come from its tokens and identity, never from the engine's keys."""
 
     __slots__ = (
+        "dropped",
         "finished",
         "future",
         "futures",
@@ -90,6 +91,7 @@ class Chain:
         self.identity = event.identity
         self.spans = span_keys(event.spans)
         self.labels: MutableSequence[int] = [hash(canonical(event.identity))]  # [n] is of the first n tokens
+        self.dropped: dict[int, int] = {}  # for each label that was rolled back, the one before it
         self.future: Future | None = None  # the one that continues `labels`
         self.futures: list[Future] = []  # all that still lack tokens
         self.finished: str | None = None  # when, in words
@@ -116,9 +118,20 @@ class Chain:
 
     def rollback(self, length: int) -> None:
         if length < len(self.labels) - 1:
+            self.dropped.update(zip(self.labels[length + 1 :], self.labels[length:-1], strict=True))
             del self.labels[length + 1 :]
             self.future = None
             self.lost = {position: cause for position, cause in self.lost.items() if position < length}
+
+    def shorten(self, label: int, length: int, to: int) -> int | None:
+        """From the label of `length` tokens, rolled back or not, that of their first `to`, if it is known."""
+        for shorter in range(length, to, -1):
+            if shorter < len(self.labels) and self.labels[shorter] == label:
+                return self.labels[to]
+            if label not in self.dropped:
+                return None
+            label = self.dropped[label]
+        return label
 
     def finish(self, when: str) -> None:
         self.finished = when
@@ -160,8 +173,5 @@ def differ(position: int, *sides: tuple[Label, Chain]) -> bool | Future:
     (known, prefix, label, _), (further, value, other, chain) = sorted(anchors, key=lambda anchor: anchor[0])
     if label == other or not isinstance(label, Pending):
         return label != other
-    if further > known:
-        if further >= len(chain.labels) or chain.labels[further] != value:
-            return label.future  # rolled back since, so its earlier labels are gone
-        value = chain.labels[known]
-    return value != prefix or label.future
+    assert isinstance(value, int)
+    return chain.shorten(value, further, known) not in (None, prefix) or label.future

@@ -36,6 +36,7 @@ class Races:
         self._clock: Clock = {}
         self._issuer: tuple[str | None, int] | None = None
         self._at: str | None = None
+        self._copying = False
         self._causes: dict[Hashable, Cause] = {}
         self._records: dict[str, tuple[int, str]] = {}  # by lane
         # By the lane waited for (None if the event had no record), then by the lane that waited.
@@ -55,6 +56,7 @@ class Races:
     def issue(self, index: int, event: Access | Copy) -> None:
         """Begin an access."""
         issuer, self._at = (event.stream, event.rank), event.at
+        self._copying = type(event) is Copy
         if issuer == self._issuer:  # nothing has come between, so only the lane's own entry moves
             self._clock[self.lane] = index
             return
@@ -118,6 +120,8 @@ class Races:
             )
             for wait in waits:
                 self._causes.setdefault(wait, cause)
+            if role == "read" and not self._copying:
+                continue  # attention that comes too early spoils nothing for later reads
             facts = shadow.facts if earlier > block.taken else shadow.former or shadow.facts
             suspect(facts[offsets[0] : offsets[-1] + 1], offsets[0], "corrupt-bytes", cause)
         return cause
@@ -129,7 +133,8 @@ class Races:
         first, second = self.ledger.sites.log[earlier], self.ledger.sites.log[index]
         assert isinstance(first, Access | Copy)
         assert isinstance(second, Access | Copy)
-        one, other, what = actor(first.stream, first.rank), actor(second.stream, second.rank), first.op
+        one, other = (actor(side.stream, side.rank, first.rank != second.rank) for side in (first, second))
+        what = first.op
         reason = first.reason if isinstance(first, Copy) else None
         rival = f"the {f'{reason} ' if reason else ''}{what}{'' if reason == one else f' on {one}'}"
         same_life = earlier > block.taken

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from kvscope.analysis.checks.findings import Site
 from kvscope.analysis.words import numbered, positions, quoted
-from kvscope.log.events import Access, Copy, Decide, Event, Ownership, Read
+from kvscope.log.events import Access, Copy, Decide, Event, Evict, Ownership, Read
 from kvscope.log.store import CHUNK_EVENTS, EventLog
 
 
@@ -12,10 +12,10 @@ def who(request: str | None) -> str:
     return "padding" if request is None else f"request {quoted(request)}"
 
 
-def actor(stream: str | None, rank: int) -> str:
+def actor(stream: str | None, rank: int, among_ranks: bool = False) -> str:
     if stream is not None:
         return stream
-    return f"the host of rank {rank}" if rank else "the host"
+    return f"the host of rank {rank}" if rank or among_ranks else "the host"
 
 
 class Sites:
@@ -55,6 +55,8 @@ class Sites:
             return f"copy {sides}{layers}{'' if event.request is None else f', for {who(event.request)}'}"
         if isinstance(event, Ownership):
             return f"{event.pool} {numbered('block', event.blocks)}, by {quoted(event.holder)}"
+        if isinstance(event, Evict):
+            return f"node {quoted(event.node)} leaves {event.pool}"
         if isinstance(event, Decide):
             return f"rank {event.rank}: {event.what} = {quoted(event.value)}"
         return event.op
@@ -67,5 +69,6 @@ def _source(event: Event) -> Hashable:
     if isinstance(event, Access):
         return type(event), event.at, event.stream, event.pool
     if isinstance(event, Copy):
-        return Copy, event.at, event.stream, event.src, event.dst, event.reason
+        # One line may copy from any tier. The pools only stand in for a line that is not given.
+        return Copy, event.at or (event.src, event.dst), event.stream, event.reason
     return type(event), event.at, getattr(event, "pool", None)

@@ -7,6 +7,7 @@ from kvscope.analysis.checks.accesses import Accesses
 from kvscope.analysis.checks.causes import Ledger
 from kvscope.analysis.checks.copies import Copies
 from kvscope.analysis.checks.decisions import Decisions
+from kvscope.analysis.checks.evictions import Evictions
 from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.ownership import Owners
 from kvscope.analysis.checks.shadows import PoolShadow, UndeclaredError
@@ -31,6 +32,7 @@ class State:
         self.unsupplied: set[Chain] = set()  # requests with positions accessed ahead of their tokens
         self.ledger = Ledger(Sites(log))
         self.owners = Owners(self.ledger, self.pools, self.chains)
+        self.evictions = Evictions(self.ledger, self.pools)
         self.accesses = Accesses(self.ledger, self.owners)
         self.copies = Copies(self.accesses)
         self.decisions = Decisions(self.ledger)
@@ -59,6 +61,8 @@ class State:
             ev.Append: self._append,
             ev.Rollback: self._rollback,
             ev.Finish: self._finish,
+            ev.Store: self.evictions.store,
+            ev.Evict: self.evictions.evict,
             ev.Group: self.decisions.group,
             ev.Decide: self.decisions.decide,
             ev.Error: self._error,
@@ -95,5 +99,7 @@ class State:
 
     def _end(self, index: int, event: ev.End) -> None:
         self.ended = True
+        self.accesses.contents.end()
         self.owners.end(index)
+        self.evictions.end(index)
         self.decisions.end(index)
