@@ -9,6 +9,7 @@ from typing import Any
 
 from kvscope.analysis.history import History
 from kvscope.analysis.narration import SILENT, copy_kind, narrate
+from kvscope.analysis.ranks import difference
 from kvscope.analysis.state import Change, State
 from kvscope.analysis.steps import StepSummary
 from kvscope.log import events as ev
@@ -76,7 +77,7 @@ class Reel:
                 [event.pool] if isinstance(event, ev.Pool) else (),
                 () if isinstance(event, ev.Read) else change.touched,
                 change.requests,
-                [event.node] if isinstance(event, ev.Store | ev.Evict) else (),
+                _nodes_changed(event, change, state),
             )
         return {name: value for name, value in frame.items() if value is not None}
 
@@ -104,6 +105,12 @@ class Reel:
         return patches
 
 
+def _nodes_changed(event: ev.Event, change: Change, state: State) -> Iterable[ev.Name]:
+    if isinstance(event, ev.Store | ev.Evict) and change.node:
+        return [event.node, *state.twins.get(change.node.prefix, ())]
+    return state.nodes if isinstance(event, ev.Pool) else ()  # a new rank lacks them all
+
+
 def _label(event: ev.Event, state: State) -> str | None:
     if isinstance(event, ev.Copy):
         return copy_kind(event, state)
@@ -124,7 +131,13 @@ def _runs(blocks: list[int]) -> list[list[int]]:
 
 
 def _pool_row(pool: ev.Pool) -> Row:
-    return {"blocks": pool.blocks, "blockSize": pool.block_size, "tier": pool.tier, "layout": pool.layout}
+    return {
+        "blocks": pool.blocks,
+        "blockSize": pool.block_size,
+        "tier": pool.tier,
+        "rank": pool.rank,
+        "layout": pool.layout,
+    }
 
 
 def _block_row(state: State, pool: str, number: int, most: int) -> Row | None:
@@ -148,7 +161,7 @@ def _request_row(state: State, name: str) -> Row | None:
     request = state.requests.get(name)
     if request is None:
         return None
-    lookup = request.lookup
+    lookups = request.lookups.values()
     return {
         "order": request.arrived,
         "status": request.status,
@@ -159,9 +172,9 @@ def _request_row(state: State, name: str) -> Row | None:
         "reply": state.text(request.tokens[max(request.prompt, len(request.tokens) - 16) :]),
         "identity": json.dumps(request.identity) if request.identity else None,
         "tables": [(pool, list(table)) for pool, table in request.tables.items()],
-        "hits": list(lookup.hits.items()) if lookup else None,
-        "path": lookup.nodes if lookup else [],
-        "partial": (lookup.partial, lookup.partial_tokens) if lookup and lookup.partial_tokens else None,
+        "hits": [hit for lookup in lookups for hit in lookup.hits.items()] if lookups else None,
+        "paths": [lookup.nodes for lookup in lookups],
+        "partials": [(lookup.partial, lookup.partial_tokens) for lookup in lookups if lookup.partial_tokens],
     }
 
 
@@ -171,6 +184,8 @@ def _node_row(state: State, name: ev.Name, most: int) -> Row | None:
         return None
     return {
         "parent": node.parent,
+        "rank": node.rank,
+        "differs": difference(state, node),
         "pieces": [state.piece(token) for token in node.tokens[:most]],
         "length": len(node.tokens),
         "identity": json.dumps(node.identity, sort_keys=True) if node.identity else None,

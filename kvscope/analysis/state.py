@@ -3,8 +3,10 @@
 This describes; it does not judge. It takes any valid log, however wrong the engine that wrote it.
 """
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct
@@ -48,13 +50,15 @@ class Request(Struct, array_like=True):
     held: int = 0
     computed: int = 0
     tables: dict[str, list[int]] = {}  # by pool; -1 where there is no block
-    lookup: ev.Lookup | None = None
+    lookups: dict[int, ev.Lookup] = {}  # the latest, by rank
 
 
 class Node(Struct, array_like=True):
     parent: Name | None
     tokens: list[int]
     identity: dict[str, Any]
+    rank: int
+    prefix: int  # a hash of its identity and all tokens up to its last, the same on every rank
     blocks: dict[str, int | None] = {}
 
 
@@ -88,6 +92,7 @@ class State(Struct):
     requests: dict[str, Request] = {}
     retired: list[str] = []
     nodes: dict[Name, Node] = {}
+    twins: dict[int, list[Name]] = {}  # nodes by prefix
     vocab: dict[int, str] = {}
     flights: dict[str, list[Flight]] = {}  # by lane, oldest first
     tables: Tables = msgspec.field(default_factory=Tables)
@@ -154,7 +159,8 @@ class State(Struct):
                 request.status, request.finished = event.reason or "finished", True
                 self._retire(event.request, change)
             case ev.Lookup():
-                request.status, request.lookup, request.computed = "running", event, sum(event.hits.values())
+                request.status, request.computed = "running", sum(event.hits.values())
+                request.lookups[event.rank] = event
 
     def _ownership(self, event: ev.Ownership, change: Change) -> None:
         blocks = self.blocks[event.pool]
@@ -245,7 +251,11 @@ class State(Struct):
             if event.node not in self.nodes:
                 owner = self.requests.get(event.request or "")
                 identity = owner.identity if owner and event.parent is None else {}
-                self.nodes[event.node] = Node(event.parent, event.tokens, identity)
+                parent = None if event.parent is None else self.nodes.get(event.parent)
+                stem = parent.prefix if parent else crc32(json.dumps(identity, sort_keys=True).encode())
+                prefix = hash((stem, *event.tokens))
+                self.nodes[event.node] = Node(event.parent, event.tokens, identity, event.rank, prefix)
+                self.twins.setdefault(prefix, []).append(event.node)
             change.node = self.nodes[event.node]
             block = change.node.blocks[event.pool] = event.block
         elif event.node in self.nodes:
@@ -253,6 +263,9 @@ class State(Struct):
             block = change.node.blocks.pop(event.pool, None)
             if not change.node.blocks:
                 del self.nodes[event.node]
+                self.twins[change.node.prefix].remove(event.node)
+                if not self.twins[change.node.prefix]:
+                    del self.twins[change.node.prefix]
         else:
             return
         if block is not None:

@@ -41,7 +41,8 @@ def test_a_finding_selects_both_accesses(lab):
 def test_driving_a_live_engine(lab):
     lab.new(
         "live.ipynb",
-        "%load_ext kvscope\nimport kvscope, pathlib, time\nengine = kvscope.Engine(block_size=4, device_blocks=8)",
+        "%load_ext kvscope\nimport kvscope, pathlib, time\n"
+        "engine = kvscope.Engine(block_size=4, device_blocks=8)",
         '%%kvscope view\nengine.submit("My secret is red fox. Say my secret.", max_tokens=8)\nengine.step()\n'
         'while not pathlib.Path("go").exists(): time.sleep(0.05)\nengine.run()',
         "import ipywidgets\nipywidgets.HBox([view.tree, view.timeline])",

@@ -1,6 +1,7 @@
 // Putting the parts on a page: as a widget, or from a notebook's saved HTML.
 import { h, put, icon } from "./dom.js";
 import { storeFor } from "./store.js";
+import { rankCount } from "./focus.js";
 import { connect } from "./link.js";
 import { controls, listenForKeys } from "./controls.js";
 import { findingsBar } from "./findings.js";
@@ -63,6 +64,7 @@ function mount(host, store, pane, withControls = true) {
   function draw() {
     // A button that a redraw replaces must not take the keyboard away with it.
     const focused = root.contains(document.activeElement);
+    root.classList.toggle("kv-ranked", rankCount(store) > 1);
     for (const part of [...above, ...panes, ...below]) part.draw();
     if (focused && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
     root.dataset.cursor = store.loaded ? store.cursor : "";

@@ -74,7 +74,7 @@ export function blocksPane(store, tools) {
     "Requests",
     h("span", { class: "kv-muted" }, "logical block → physical block"),
   );
-  const pools = h("div");
+  const pools = h("div", { class: "kv-ranks" });
   const element = h("div", { class: "kv-blocks kv-scroll" }, heading, requests, pools);
   const grids = new Map();
   put(
@@ -92,11 +92,11 @@ export function blocksPane(store, tools) {
     const active = new Set(store.recent().map((frame) => frame.request));
     const all = [...store.table("requests")].sort(byArrival);
     // Those in play come first, then the unfinished, then a few of the finished while there is room.
-    const rank = ([name, row]) => (name === focus.request || active.has(name) ? 0 : row.finished ? 2 : 1);
-    const wanted = all.filter((entry) => rank(entry) < 2).length;
+    const urgency = ([name, row]) => (name === focus.request || active.has(name) ? 0 : row.finished ? 2 : 1);
+    const wanted = all.filter((entry) => urgency(entry) < 2).length;
     const shown = all
       .toReversed()
-      .sort((a, b) => rank(a) - rank(b))
+      .sort((a, b) => urgency(a) - urgency(b))
       .slice(0, clamp(wanted, 3, SHOWN_REQUESTS))
       .sort(byArrival);
     put(
@@ -111,8 +111,19 @@ export function blocksPane(store, tools) {
     );
 
     for (const name of names) if (!grids.has(name)) grids.set(name, poolGrid(store, name));
-    const elements = names.map((name) => grids.get(name).element);
-    if (elements.length !== pools.children.length) put(pools, elements);
+    if (names.length !== pools.querySelectorAll(".kv-pool").length) {
+      const ranks = [...Map.groupBy(names, (name) => store.table("pools").get(name).rank)].sort(
+        ([a], [b]) => a - b,
+      );
+      const column = ([rank, own]) =>
+        h(
+          "div",
+          null,
+          ranks.length > 1 && h("h5", { class: "kv-rank" }, `Rank ${rank}`),
+          own.map((name) => grids.get(name).element),
+        );
+      put(pools, ranks.map(column));
+    }
     for (const name of names) grids.get(name).draw(focus, marks.get(name));
 
     const place = `${focus.pool}/${focus.block}`;

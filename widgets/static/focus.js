@@ -26,7 +26,7 @@ function locate(store, { request, position }) {
   for (const [pool, { blockSize }] of pools) {
     const node = store
       .table("nodes")
-      .get(store.table("requests").get(request)?.path[Math.floor(position / blockSize)]);
+      .get(store.table("requests").get(request)?.paths[0]?.[Math.floor(position / blockSize)]);
     const block = node?.copies.find(([name]) => name === pool)?.[1];
     if (block != null) return { pool, block, offset: position % blockSize };
   }
@@ -77,3 +77,5 @@ export function describeBlock(pool, block, row) {
 export const touches = (frame, pool, block) =>
   frame.touch?.some(([name, runs]) => name === pool && runs.some(([a, b]) => a <= block && block <= b)) ??
   false;
+
+export const rankCount = (store) => new Set([...store.table("pools").values()].map((pool) => pool.rank)).size;

@@ -6,15 +6,13 @@ const TICK = 7;
 export function measure(store, mode) {
   const { frames } = store;
   const ranked = frames.some((frame) => frame.rank);
-  const host = (frame) => (ranked ? `host ${frame.rank}` : "host");
-  const hosts = [...new Set(frames.map(host))].sort();
-  const streams = [
-    ...new Set(frames.map((frame) => frame.stream).filter((name) => name !== undefined)),
-  ].sort();
-  const lanes = [...hosts, ...streams];
-  const laneOf = frames.map((frame) =>
-    frame.stream === undefined ? hosts.indexOf(host(frame)) : hosts.length + streams.indexOf(frame.stream),
+  const key = (frame) => (frame.stream === undefined ? `0${frame.rank}` : `1${frame.stream}`);
+  const firsts = new Map(frames.toReversed().map((frame) => [key(frame), frame]));
+  const keys = [...firsts.keys()].sort().sort((a, b) => firsts.get(a).rank - firsts.get(b).rank);
+  const lanes = keys.map(
+    (name) => firsts.get(name).stream ?? (ranked ? `host@${firsts.get(name).rank}` : "host"),
   );
+  const laneOf = frames.map((frame) => keys.indexOf(key(frame)));
   const [starts, ends, labels] = [[], [], []];
   const busyUntil = lanes.map(() => -Infinity);
   const lengths = [];

@@ -7,7 +7,7 @@ const PATIENCE = 4000;
 export function connect(store, model) {
   const replies = new Map();
   const dirty = new Set();
-  let [pulling, sharing, quiet, asked] = [false, false, false, 0];
+  let [pulling, unsent, asked] = [false, {}, 0];
   let saveTimer;
 
   const read = (names) => Object.fromEntries(names.map((name) => [name, model.get(name)]));
@@ -21,7 +21,7 @@ export function connect(store, model) {
 
   for (const name of [...FED, ...SHARED]) {
     model.on(`change:${name}`, () => {
-      if (quiet) return;
+      if (name in unsent) return; // our own change, or an echo of an older one
       if (SHARED.includes(name)) dirty.add(name);
       pulling = true;
       queueMicrotask(pull); // one message changes several at once
@@ -39,7 +39,8 @@ export function connect(store, model) {
   }
 
   function flush() {
-    sharing = false;
+    for (const [name, value] of Object.entries(unsent)) model.set(name, value);
+    unsent = {};
     if (store.link) model.save_changes();
   }
 
@@ -52,11 +53,8 @@ export function connect(store, model) {
   store.link = {
     /** Tell the kernel of a move, but not of each one in a fast scrub. */
     share(values) {
-      quiet = true;
-      for (const [name, value] of Object.entries(values)) model.set(name, value);
-      quiet = false;
-      if (!sharing) setTimeout(flush, 40);
-      sharing = true;
+      if (!Object.keys(unsent).length) setTimeout(flush, 40);
+      Object.assign(unsent, values);
       saveSoon();
     },
 

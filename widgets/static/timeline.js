@@ -3,7 +3,7 @@ import { h, svg, put, button, choice, clamp, draggable, empty } from "./dom.js";
 import { focusOf, touches } from "./focus.js";
 import { measure } from "./lanes.js";
 
-const GUTTER = 60;
+const GUTTER = 72;
 const AXIS = 18;
 const ACCESSES = new Set(["read", "write", "copy"]);
 const CLOCKS = { "cpu-queue": "CPU queue time, not a GPU's", cuda: "CUDA event time" };
@@ -119,6 +119,7 @@ export function timelinePane(store, tools) {
     const picked = (focus.events ?? []).filter((index) => store.frame(index));
     follow(picked);
     const width = element.clientWidth;
+    element.style.minHeight = `${Math.min(480, plan.lanes.length * 26 + 44)}px`;
     const pitch = clamp((element.clientHeight - legend.offsetHeight - AXIS - 4) / plan.lanes.length, 26, 60);
     const height = AXIS + pitch * plan.lanes.length;
     canvas.setAttribute("height", height);
@@ -206,7 +207,7 @@ export function timelinePane(store, tools) {
         svg(
           "text",
           { class: "kv-lane-name", x: 4, y: y + 4 },
-          plan.lanes[lane].slice(0, 9),
+          plan.lanes[lane].slice(0, 11),
           svg("title", null, plan.lanes[lane]),
         ),
       ),

@@ -1,47 +1,11 @@
-// The reuse tree pane. Depth runs down and each branch takes a column; only what is in sight is drawn.
-import { h, svg, put, clamp, empty, icon, number, visible } from "./dom.js";
-import { describeBlock, focusOf } from "./focus.js";
+// The reuse tree pane. Only what is in sight is drawn.
+import { h, svg, put, clamp, empty, icon, number, plural, visible } from "./dom.js";
+import { describeBlock, focusOf, rankCount } from "./focus.js";
+import { arrange } from "./branches.js";
 
 const ROW = 34;
 const TOP = 22;
 const LOCK = "M2 5h8v6H2zM3.5 5V3.5a2.5 2.5 0 015 0V5H7.3V3.5a1.3 1.3 0 00-2.6 0V5z";
-
-const byId = (a, b) => (a < b ? -1 : Number(a > b));
-
-/** A column and a depth for each node, and a root for each identity. */
-function arrange(nodes, ghosts) {
-  const row = (id) => nodes.get(id) ?? ghosts.get(id);
-  const children = new Map();
-  const roots = new Map();
-  for (const id of [...nodes.keys(), ...ghosts.keys()].sort(byId)) {
-    const { parent, identity } = row(id);
-    const [group, key] = row(parent) ? [children, parent] : [roots, identity];
-    if (group.has(key)) group.get(key).push(id);
-    else group.set(key, [id]);
-  }
-  const places = new Map();
-  const columns = [];
-  const heads = [];
-  let depths = 0;
-  for (const [identity, tops] of roots) {
-    heads.push({ identity, column: columns.length });
-    const stack = tops.map((id) => ({ id, depth: 0, from: columns.length })).reverse();
-    let open = false; // whether the last column can go on
-    while (stack.length) {
-      const place = stack.pop();
-      if (!open) columns.push([]);
-      place.column = columns.length - 1;
-      columns.at(-1).push(place);
-      places.set(place.id, place);
-      depths = Math.max(depths, place.depth + 1);
-      const below = children.get(place.id) ?? [];
-      for (let i = below.length - 1; i >= 0; i -= 1)
-        stack.push({ id: below[i], depth: place.depth + 1, from: place.column });
-      open = below.length > 0;
-    }
-  }
-  return { places, columns, heads, depths };
-}
 
 /** Nodes that the last move took out of the tree, as they were. */
 function evicted(store) {
@@ -72,127 +36,130 @@ function copyBadge(store, pool, block, focus) {
   );
 }
 
+/** What stands out at this moment: the last lookup's path, or the selected request's, and what changed. */
+function highlights(store, focus, ghosts) {
+  const recent = store.recent();
+  const looker = recent.findLast((frame) => frame.op === "lookup")?.request ?? focus.request;
+  const request = store.table("requests").get(looker);
+  const [path, partials] = [new Set(request?.paths.flat()), new Map(request?.partials)];
+  const changes = recent.filter((frame) => frame.node !== undefined);
+  return {
+    looker: request?.hits && looker,
+    partials,
+    changes,
+    latest: changes.at(-1)?.node ?? [...path, ...partials.keys()].at(-1),
+    stateOf: (id) => (ghosts.has(id) ? "evicted" : path.has(id) ? "matched" : partials.has(id) && "partial"),
+  };
+}
+
+function nodeLabel(store, id, node, focus, marks) {
+  const state = marks.stateOf(id);
+  const hit = state === "matched" ? node.pieces.length : (marks.partials.get(id) ?? 0);
+  const text = (pieces) => visible(pieces.join(""));
+  const changes = marks.changes.filter((frame) => frame.node === id);
+  const lost = changes.filter((frame) => frame.op === "evict").flatMap((frame) => frame.touch ?? []);
+  return h(
+    "div",
+    { class: "kv-node", "data-node": id, "data-state": state, "data-mark": changes.length > 0 && "changed" },
+    h(
+      "span",
+      { class: "kv-edge", title: `${node.pieces.join("")} (${number(node.length)} tokens)` },
+      hit > 0 && h("mark", null, text(node.pieces.slice(0, hit))),
+      text(node.pieces.slice(hit)),
+      node.length > node.pieces.length && "…",
+    ),
+    h(
+      "span",
+      { class: "kv-copies" },
+      state !== "evicted" && node.copies.map(([pool, block]) => copyBadge(store, pool, block, focus)),
+      lost.map(([pool, [[block]]]) =>
+        h("s", { class: "kv-gone", title: "Just evicted" }, `${pool} ${block}`),
+      ),
+      state !== "evicted" &&
+        node.differs &&
+        h("b", { class: "kv-differs", title: node.differs }, `≠ ${node.differs}`),
+    ),
+  );
+}
+
 export function treePane(store, tools) {
   const lines = svg("svg", { class: "kv-tree-lines" });
   const labels = h("div");
   const sheet = h("div", { class: "kv-tree-sheet" }, lines, labels);
   const element = h("div", { class: "kv-tree kv-scroll", onscroll: () => draw() }, sheet);
-  let [layout, layoutKey, followed] = [];
+  let [layout, layoutKey, width, seenCursor, seenSelection] = [];
+  const x = (column) => 12 + column * width;
+  const y = (depth) => TOP + depth * ROW;
+
+  /** Scroll to a block that has just been selected, or else to what the last move did. */
+  function follow(focus, marks) {
+    const selection = JSON.stringify(store.selection);
+    if (selection === seenSelection && store.cursor === seenCursor) return;
+    const holds = ([, node]) =>
+      node.copies.some(([pool, block]) => pool === focus.pool && block === focus.block);
+    const chosen = selection === seenSelection ? undefined : [...store.table("nodes")].find(holds)?.[0];
+    [seenCursor, seenSelection] = [store.cursor, selection];
+    const { column, depth } = layout.places.get(chosen ?? marks.latest) ?? {};
+    if (column === undefined) return;
+    element.scrollLeft = clamp(element.scrollLeft, x(column + 1) - element.clientWidth, x(column) - 12);
+    element.scrollTop = clamp(element.scrollTop, y(depth + 1) + 4 - element.clientHeight, y(depth) - TOP);
+  }
 
   function draw() {
-    const nodes = store.table("nodes");
-    const ghosts = evicted(store);
+    const [nodes, ghosts, focus] = [store.table("nodes"), evicted(store), focusOf(store)];
     const key = `${store.treeVersion}/${[...ghosts.keys()]}`;
     if (key !== layoutKey) [layout, layoutKey] = [arrange(nodes, ghosts), key];
-
-    const focus = focusOf(store);
-    const recent = store.recent();
-    const looker = recent.findLast((frame) => frame.op === "lookup")?.request ?? focus.request;
-    const lookup = store.table("requests").get(looker);
-    const path = new Set(lookup?.path);
-    const [partial, matched] = lookup?.partial ?? [];
-    const changes = new Map(
-      recent.filter((frame) => frame.node !== undefined).map((frame) => [frame.node, frame]),
-    );
-    const leaving = recent.filter((frame) => frame.op === "evict");
+    const marks = highlights(store, focus, ghosts);
+    const ranked = rankCount(store) > 1;
+    const differing = ranked ? [...nodes.values()].filter((node) => node.differs).length : 0;
     put(
       tools,
-      lookup?.hits && h("span", { class: "kv-path-key" }, h("mark", null, "matched"), ` by ${looker}`),
+      differing > 0 && h("b", { class: "kv-differs" }, `≠ the ranks differ in ${plural(differing, "node")}`),
+      ranked && !differing && h("span", null, "the ranks agree"),
+      marks.looker && h("span", null, h("mark", null, "matched"), ` by ${marks.looker}`),
       h("span", { class: "kv-muted" }, icon(LOCK), " requests using it"),
     );
 
-    const blockSize = store.table("pools").values().next().value?.blockSize ?? 4;
-    const roomy = (element.clientWidth - 12) / Math.max(1, layout.columns.length);
-    const width = clamp(roomy, blockSize > 4 ? 190 : 120, blockSize > 4 ? 420 : 190);
-    const x = (column) => 12 + column * width;
-    const y = (depth) => TOP + depth * ROW;
+    const wordy = ranked || store.table("pools").values().next().value?.blockSize > 4;
+    width = clamp(
+      (element.clientWidth - 12) / (layout.columns.length || 1),
+      wordy ? 190 : 120,
+      wordy ? 420 : 190,
+    );
     sheet.style.width = `${x(layout.columns.length) - 2}px`;
     sheet.style.height = `${y(layout.depths) + 4}px`;
+    follow(focus, marks);
 
-    const chosen = () =>
-      [...nodes].find(([, node]) => node.copies.some(([p, b]) => p === focus.pool && b === focus.block));
-    const moment = `${store.cursor}/${JSON.stringify(store.selection)}`;
-    if (moment !== followed) {
-      const selecting = focus.block !== undefined && !followed?.endsWith(JSON.stringify(store.selection));
-      followed = moment;
-      const target = layout.places.get(
-        (selecting ? chosen()?.[0] : undefined) ??
-          [...changes.keys()].at(-1) ??
-          partial ??
-          lookup?.path.at(-1),
-      );
-      if (target) {
-        element.scrollLeft = clamp(
-          element.scrollLeft,
-          x(target.column + 1) - element.clientWidth,
-          x(target.column) - 12,
-        );
-        element.scrollTop = clamp(
-          element.scrollTop,
-          y(target.depth + 1) + 4 - element.clientHeight,
-          y(target.depth) - TOP,
-        );
-      }
-    }
-
-    const left = Math.floor(element.scrollLeft / width) - 1;
-    const right = left + element.clientWidth / width + 2;
+    const left = Math.max(0, Math.floor(element.scrollLeft / width) - 1);
+    const right = Math.ceil(left + element.clientWidth / width) + 2;
     const top = element.scrollTop / ROW - 2;
-    const bottom = top + element.clientHeight / ROW + 3;
-    const inSight = layout.columns
-      .slice(Math.max(0, left), Math.ceil(right) + 8)
-      .flatMap((column) => column.filter(({ depth }) => depth >= top && depth <= bottom));
-    const edges = [];
-    const texts = inSight.map(({ id, column, depth, from }) => {
-      const node = nodes.get(id) ?? ghosts.get(id);
-      const state = ghosts.has(id) ? "evicted" : path.has(id) ? "matched" : id === partial ? "partial" : null;
-      const start =
-        from === column ? `M${x(column)} ${y(depth) - 8}` : `M${x(from)} ${y(depth) - 8}v9H${x(column)}`;
-      edges.push(
-        svg("path", { d: `${start}V${y(depth) + 26}`, "data-state": state }),
-        svg("circle", { cx: x(column), cy: y(depth) + 26, r: 3.5, "data-state": state }),
-      );
-      const hit = state === "matched" ? node.pieces.length : state === "partial" ? matched : 0;
-      const text = (pieces) => visible(pieces.join(""));
-      const lost = leaving.filter((frame) => frame.node === id).flatMap((frame) => frame.touch ?? []);
-      return h(
-        "div",
-        {
-          class: "kv-node",
-          style: `left:${x(column) + 8}px;top:${y(depth) + 3}px;width:${width - 12}px`,
-          "data-node": id,
-          "data-state": state,
-          "data-mark": changes.has(id) && "changed",
-        },
-        h(
-          "span",
-          { class: "kv-edge", title: `${node.pieces.join("")} (${number(node.length)} tokens)` },
-          hit > 0 && h("mark", null, text(node.pieces.slice(0, hit))),
-          text(node.pieces.slice(hit)),
-          node.length > node.pieces.length && "…",
-        ),
-        h(
-          "span",
-          { class: "kv-copies" },
-          !ghosts.has(id) && node.copies.map(([pool, block]) => copyBadge(store, pool, block, focus)),
-          lost.map(([pool, [[block]]]) =>
-            h("s", { class: "kv-gone", title: "Just evicted" }, `${pool} ${block}`),
-          ),
-        ),
-      );
-    });
-    const heads = layout.heads.filter(({ column }) => column >= left && column <= right);
-    put(lines, edges);
+    const level = ({ depth }) => depth >= top && depth <= top + element.clientHeight / ROW + 3;
+    const inSight = layout.columns.slice(left, right).flatMap((column) => column.filter(level));
+    // Of the many forks that may pass through from one node, one line is enough.
+    const passing = layout.forks.filter((fork) => fork.from < right && fork.column >= right && level(fork));
+    const beyond = new Map(passing.map((fork) => [`${fork.from}/${fork.depth}`, fork]));
+    const edge = ({ id, column, depth, from }) => {
+      const state = { "data-state": marks.stateOf(id) };
+      return [
+        svg("path", { d: `M${x(from)} ${y(depth) - 8}v9H${x(column)}v25`, ...state }),
+        svg("circle", { cx: x(column), cy: y(depth) + 26, r: 3.5, ...state }),
+      ];
+    };
+    const placed = (label, column, at) => {
+      label.style.cssText = `left:${x(column) + 8}px;top:${at}px;width:${width - 12}px`;
+      return label;
+    };
+    const root = ({ rank, identity }) =>
+      [ranked && `rank ${rank}`, identity].filter(Boolean).join(" ") || "root";
+    put(lines, [...beyond.values(), ...inSight].map(edge));
     put(
       labels,
-      heads.map(({ identity, column }) =>
-        h(
-          "div",
-          { class: "kv-root", title: identity, style: `left:${x(column) - 6}px;width:${width - 6}px` },
-          identity ?? "root",
-        ),
+      layout.heads
+        .filter(({ column }) => column >= left && column < right)
+        .map((head) => placed(h("div", { class: "kv-root", title: root(head) }, root(head)), head.column, 3)),
+      inSight.map(({ id, column, depth }) =>
+        placed(nodeLabel(store, id, nodes.get(id) ?? ghosts.get(id), focus, marks), column, y(depth) + 3),
       ),
-      texts,
       !layout.places.size && empty("The log has stored nothing for reuse at this point."),
     );
   }
