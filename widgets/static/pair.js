@@ -25,7 +25,7 @@ export function pairView() {
   });
   const verdicts = h("ul", { class: "kv-verdicts" });
   const help =
-    "Point at either side to follow a byte. Click to light a token: where it is, and where it is sought.";
+    "Each strip magnifies the outlined cell above. Point to follow a byte; click to light a token's bytes.";
   const element = h(
     "div",
     { class: "kv-pair" },
@@ -49,11 +49,11 @@ export function pairView() {
       const layout = comparison[role];
       const index = indexOf(layout, byte);
       const hit = byte - offsetOf(layout, index) < layout.itemsize;
-      put(title, lead, facts(layout));
+      put(title, lead, facts(layout, true));
       put(
         found,
         `Byte ${byte} ${verb}`,
-        h("code", { class: "kv-index" }, hit ? indexText(layout, index) : "nothing"),
+        h("code", { class: "kv-index" }, hit ? indexText(layout, index, comparison.reader) : "nothing"),
       );
       view.draw(layout, index, fixed, PITCH);
     }

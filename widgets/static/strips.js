@@ -9,13 +9,14 @@ const SIZE = 86;
 const cellName = (layout, name, i) =>
   name === "kv" ? (partsOf(layout)[i] ?? ["K", "V"][i] ?? String(i)) : String(i);
 
-/** An element's index, with its axes in the order of the layout's keys. */
-export function indexText(layout, index) {
-  const names = new Set(layout.axes.map(({ name }) => name));
-  return `[${[...names].map((name) => `${name} ${cellName(layout, name, index[name] ?? 0)}`).join(", ")}]`;
+/** An element's index, with its axes in the memory order of `like`. */
+export function indexText(layout, index, like = layout) {
+  const known = [...like.axes, ...layout.axes].filter(({ name }) => name in index);
+  const names = new Set(known.map(({ name }) => name));
+  return `[${[...names].map((name) => `${name} ${cellName(layout, name, index[name])}`).join(", ")}]`;
 }
 
-export function facts(layout) {
+export function facts(layout, brief = false) {
   const tuple = (values) => `(${values.join(", ")})`;
   const parts = partsOf(layout).map((part, kv) => {
     const own = axesOf(layout, kv).filter((axis) => axis.part);
@@ -23,7 +24,10 @@ export function facts(layout) {
   });
   const { axes, itemsize } = layout;
   const shape = `shape ${tuple(axes.map(({ size }) => size))}, strides ${tuple(axes.map(({ stride }) => stride / itemsize))}`;
-  return [h("b", null, layout.name), ` ${layout.dtype}, ${parts.join(", ") || shape}`];
+  return [
+    h("b", null, layout.name),
+    ` ${[layout.dtype, ...(parts.length || brief ? parts : [shape])].join(", ")}`,
+  ];
 }
 
 /** `probe` hears of the element under the pointer, and `pick` of a click on it. */
@@ -80,7 +84,7 @@ export function strips(probe, pick) {
       );
     }
     const at = digitOf(axis, index);
-    const every = Math.ceil((String(axis.size).length * 6 + 8) / cell);
+    const every = 2 ** Math.max(0, Math.ceil(Math.log2((String(axis.size).length * 6 + 8) / cell)));
     for (let i = 0; i < axis.size; i += every) {
       if (i) parts.push(svg("path", { class: "kv-rule", d: `M${LEFT + i * cell} ${y}v${tall}` }));
       const [x, anchor] = every > 1 ? [LEFT + i * cell + 2, "start"] : [LEFT + (i + 0.5) * cell, "middle"];
