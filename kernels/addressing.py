@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvscope.layouts import Layout
+from kvscope.layouts import Axis, Layout
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -31,13 +31,16 @@ class Strides(NamedTuple):
 
 
 def kernel_strides(layout: Layout) -> Strides:
+    from triton.language import constexpr
+
+    def elements(axis: Axis) -> Any:
+        # Triton only learns whether an argument is a multiple of 16, and a pack of 8 is aligned too.
+        stride = axis.stride // layout.itemsize
+        return constexpr(stride) if stride < 16 else stride
+
     def step(name: str, kv: int) -> tuple[Any, ...]:
         *outer, inner = layout.digits(name, kv)
-        if not outer:
-            return (inner.stride // layout.itemsize,)
-        from triton.language import constexpr  # a known size lets the compiler load a pack at once
-
-        return inner.stride // layout.itemsize, constexpr(inner.size), outer[0].stride // layout.itemsize
+        return (elements(inner), constexpr(inner.size), elements(outer[0])) if outer else (elements(inner),)
 
     parts = (Steps(*(step(name, kv) for name in Steps._fields)) for kv in range(len(layout.parts)))
     return Strides(layout.axis("kv").stride // layout.itemsize, tuple(parts))

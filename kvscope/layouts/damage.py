@@ -44,6 +44,8 @@ def _moved(writer: Layout, reader: Layout, name: str) -> np.ndarray:
 
 
 def _offsets(layout: Layout, name: str, kv: int, count: int) -> np.ndarray:
+    if any(axis.size * axis.stride >= 2**58 for axis in layout.axes):  # a sum of these must fit 64 bits
+        raise ValueError(f"{layout.name} is too large to compare")
     index = np.arange(_bounded(count))
     return layout.along(name, index, kv) + np.zeros_like(index)
 

@@ -18,6 +18,7 @@ from kvscope.layouts import named_layout
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 BACKENDS = ["interpreted"] if INTERPRETING else ["twin", pytest.param("cuda", marks=pytest.mark.gpu)]
 GUARD = 4096
+SIZES = {"layers": 2, "blocks": 6, "block_size": 4, "heads": 2, "head_dim": 8}
 
 
 class Rig:
@@ -39,17 +40,9 @@ class Rig:
         buffer = torch.zeros(values.numel() + 1, dtype=torch.int64, device=self.device)
         return buffer[1:].view(values.shape).copy_(values)
 
-    def pages(self, name="NHD", *, layers=2, blocks=6, block_size=4, heads=2, head_dim=8, dtype="float32"):
+    def pages(self, name="NHD", *, dtype="float32", **sizes):
         """A random pool between two guards of NaN, so that a stray read or write shows."""
-        layout = named_layout(
-            name,
-            layers=layers,
-            blocks=blocks,
-            block_size=block_size,
-            heads=heads,
-            head_dim=head_dim,
-            dtype=dtype,
-        )
+        layout = named_layout(name, **SIZES | sizes, dtype=dtype)
         memory = self.random(layout.nbytes // layout.itemsize + 2 * GUARD, dtype=getattr(torch, dtype))
         memory[:GUARD] = memory[-GUARD:] = torch.nan
         return Pages(memory[GUARD:-GUARD].view(layout.shape), layout)

@@ -10,7 +10,7 @@ from kvscope.kernels.digest import digest_slots
 from kvscope.kernels.move import move_blocks
 from kvscope.kernels.pages import Pages
 from kvscope.kernels.write import write_cache
-from kvscope.layouts import AXES, Axis, Layout
+from kvscope.layouts import AXES, CATALOG, Axis, Layout
 
 SIZES = {"layer": 3, "kv": 2, "block": 3, "token": 3, "head": 3, "dim": 3}
 
@@ -51,5 +51,25 @@ def test_offsets_past_32_bits(rig, outer):
     assert spread.layout.offset({outer: SIZES[outer] - 1}) == 2 * 2**31
     (digests, out), (dense_digests, dense_out) = (exercise(rig, pages, *vectors) for pages in (spread, dense))
     rig.assert_holds(dense, spread.logical)
+    assert digests == dense_digests
+    torch.testing.assert_close(out, dense_out, rtol=3e-3, atol=3e-3)
+
+
+ALWAYS = {"fused", "x-packed", "page_unified"}
+RUNNABLE = [
+    pytest.param(name, marks=() if name in ALWAYS else pytest.mark.full)
+    for name, family in CATALOG.items()
+    if "2" in family.symbols and name not in ("indexer", "sglang-vectorized")
+]
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_every_kernel_gives_the_same_in_a_named_layout(rig, name):
+    sizes = {"layers": 3, "blocks": 3, "block_size": 3, "heads": 4, "head_dim": 16, "dtype": "float16"}
+    dense, other = rig.pages(**sizes), rig.pages(name, **sizes, head_groups=2)
+    rig.fill(other, dense.logical)
+    vectors = rig.random(3, 3, 4, 16, dtype=torch.float16)
+    (digests, out), (dense_digests, dense_out) = (exercise(rig, pages, *vectors) for pages in (other, dense))
+    rig.assert_holds(other, dense.logical)
     assert digests == dense_digests
     torch.testing.assert_close(out, dense_out, rtol=3e-3, atol=3e-3)

@@ -83,11 +83,15 @@ def test_compiles_and_fits(cpu, compiled, target, dtype, dim):
         assert not re.search(r"\.tf32|_xf32", binary.asm["amdgcn" if target == "gfx942" else "ptx"])
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(target, marks=pytest.mark.full) for target in ("sm_75", "gfx942"))]
+)
 def test_compiles_with_a_split_axis_and_unlike_keys_and_values(cpu, compiled, target):
     launch_all(cpu, cpu.pages("x-packed", block_size=16, heads=8, head_dim=128, dtype="float16"))
     assert len(compiled) == 6
     assert all(binary.metadata.shared <= SHARED_KB[target] * 1024 for binary in compiled)
+    if target == "sm_90":
+        assert "st.global.v4" in compiled[0].asm["ptx"], "a pack of keys is one store"
 
 
 @pytest.mark.parametrize("target", ["sm_90"])

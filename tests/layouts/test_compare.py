@@ -6,9 +6,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+import kvscope
 from kvscope.kernels.move import move_blocks
 from kvscope.kernels.pages import Pages
 from kvscope.layouts import Axis, Layout, compare, named_layout
+from kvscope.widgets.layouts import mismatch_row
 
 NAMES = ["NHD", "HND", "fused", "fused-HND", "x-packed", "block-NHD", "vllm-cpu", "page_head", "page_unified"]
 SIZES = {"layers": 2, "blocks": 7, "block_size": 4, "heads": 2, "head_dim": 8, "dtype": "float32"}
@@ -126,3 +128,22 @@ def test_bad_input():
         compare(layout, "HND").damaged(0)
     with pytest.raises(ValueError, match="too large"):
         compare("NHD", "HND", block_size=2**40).hides(1)
+    with pytest.raises(ValueError, match="too large"):
+        compare(replace(layout, axes=(Axis("layer", 2, 2**70), *layout.axes[1:])), layout).hides(1)
+
+
+@pytest.mark.parametrize("side", ["src_layout", "dst_layout"])
+def test_the_debugger_gets_both_layouts_of_a_mismatched_copy(side):
+    packed, fused, assumed = (named_layout(name, **SIZES) for name in ("x-packed", "fused", "NHD"))
+    rows = []
+    for declared in (assumed, "NHD", replace(assumed, axes=(Axis("page", 2, 4),))):
+        recorder = kvscope.Recorder()
+        for pool, layout in (("device", packed), ("host", fused)):
+            recorder.pool(pool, blocks=7, block_size=4, layout=layout)
+            recorder.adopt(pool, blocks=[0], holder="cache")
+        recorder.copy(src="device", dst="host", src_slots=[0], dst_slots=[0], **{side: declared})
+        (finding,) = recorder.trace.findings
+        rows.append(mismatch_row(recorder.trace, finding))
+    own = "x-packed" if side == "src_layout" else "fused"
+    assert (rows[0]["writer"]["name"], rows[0]["reader"]["name"]) == (own, "NHD")
+    assert rows[1:] == [None, None]

@@ -61,3 +61,18 @@ def test_values_and_byte_counts_do_not_depend_on_the_layout(checkpoint, device, 
     assert moved.pop() > 0
     for other in values[1:]:
         np.testing.assert_allclose(other, values[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "MLA"}, "no head axis"),
+        (
+            {"host_layout": "sglang-vectorized", "host_blocks": 4},
+            "host_layout needs .* only head or dim split",
+        ),
+    ],
+)
+def test_a_layout_that_the_kernels_cannot_address_is_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        kvscope.Engine(device="cpu", block_size=16, **options)
