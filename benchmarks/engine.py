@@ -6,7 +6,6 @@ each is given its best time. A ratio above 1 means that the first row is faster.
 
 import argparse
 import json
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,9 +14,6 @@ from itertools import groupby
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
-
-if Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
-    del sys.path[0]  # transformers would take the kernels.py beside this file for its `kernels` package
 
 import torch
 import transformers

@@ -16,7 +16,7 @@ from time import perf_counter
 from kvscope.log import events as ev
 from kvscope.trace import Recorder
 
-sys.path[0] = str(Path(__file__).parents[1] / "tests")
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from jupyter import SLOW, Lab, View, chromium, lab_server  # type: ignore[import-not-found]
 
@@ -53,7 +53,8 @@ TIMED = """async (cell, target) => {
     const readout = cell.querySelector(".widget-readout");
     readout.textContent = target;
     readout.dispatchEvent(new Event("blur"));
-    shown = () => [...cell.querySelectorAll(".gtitle")].filter((title) => title.textContent === `at ${target}`).length === 4;
+    const titles = () => [...cell.querySelectorAll(".gtitle")].map((title) => title.textContent);
+    shown = () => titles().filter((text) => text === `at ${target}`).length === 4;
   }
   do await frame(); while (!shown());
   await new Promise((done) => setTimeout(done));

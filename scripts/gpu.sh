@@ -30,6 +30,6 @@ mapfile -t folders < <(grep -rl --include='*.py' 'mark\.gpu' tests | xargs -n1 d
 # One failure should not hide the rest: time on a GPU is scarce.
 status=0
 "$python" -m pytest -m gpu "${folders[@]}" "$@" || status=1
-"$python" benchmarks/kernels.py ${VLLM:+--vllm "$VLLM"} || status=1
+"$python" benchmarks/cache_kernels.py ${VLLM:+--vllm "$VLLM"} || status=1
 "$python" benchmarks/engine.py --only gpu || status=1
 exit $status

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from time import perf_counter
 from typing import Any
 from uuid import uuid4
@@ -46,7 +47,9 @@ class Debugger(anywidget.AnyWidget):
 
     def __init__(self, trace: Trace, engine: Any = None) -> None:
         self.trace = trace
-        self.engine = engine
+        self._engine: Any = weakref.ref(engine) if engine else lambda: None
+        self._kept = engine
+        self._cell: str | None = None
         self.breakpoints = engine.breakpoints if engine else Breakpoints(trace)
         self._feed = Feed(trace.log)
         self._selections = Selections(trace.log)
@@ -67,6 +70,11 @@ class Debugger(anywidget.AnyWidget):
     strides = property(lambda self: self._pane("strides"))
     timeline = property(lambda self: self._pane("timeline"))
     tree = property(lambda self: self._pane("tree"))
+
+    @property
+    def engine(self) -> Any:
+        """The live engine, if there is one."""
+        return self._engine()
 
     @property
     def sentence(self) -> str:
@@ -138,7 +146,7 @@ class Debugger(anywidget.AnyWidget):
                 shell.events.unregister("post_run_cell", self._after_cell)
             for pane in self._panes.values():
                 pane.close()
-            self.engine = None
+            self._engine, self._kept = lambda: None, None
         super().close()
 
     def __repr__(self) -> str:
@@ -203,6 +211,12 @@ class Debugger(anywidget.AnyWidget):
         return {name: getattr(self, name) for name in ("_window", "_tail", "_status", "cursor", "selection")}
 
     def _after_cell(self, result: Any) -> None:
+        # Jupyter keeps every widget for ever. Running our cell again must not pile up engines behind them.
+        cell = getattr(getattr(result, "info", None), "cell_id", None)
+        if self._cell is None:
+            self._cell = cell or ""
+        elif cell == self._cell:
+            self._kept = None
         self.refresh()
         pause = getattr(result, "error_in_exec", None)
         if isinstance(pause, Paused) and any(point is pause.hit.breakpoint for point in self.breakpoints):

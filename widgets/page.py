@@ -52,8 +52,8 @@ def widget_module() -> str:
 
 def data_html(key: str, data: dict[str, Any]) -> str:
     """An invisible output with what the view shows, so that it can be replaced without redrawing the view."""
-    entry = f"{_literal(key)}, {_literal(data)}"
-    return f"<script>(globalThis.kvscopeSaved ??= new Map()).set({entry});</script>"
+    saved = f"(globalThis.kvscopeSaved ??= {{}})[{_literal(key)}] ??= {{}}"
+    return f"<script>Object.assign({saved}, {_literal(data)});</script>"
 
 
 def view_html(key: str, fallback: str) -> str:

@@ -103,7 +103,7 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
 
 
 def _access(event: ev.Access, change: Change, state: State) -> str:
-    length = len(event.slots) if event.slots is not None else event.length or 0
+    length = event.size
     blocks = change.touched[0][1]
     where = numbered(f"{event.pool} block", blocks)
     layers = f" in {numbered('layer', event.layers)}" if event.layers else ""

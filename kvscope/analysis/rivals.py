@@ -60,7 +60,7 @@ class Rivals:
     def apply(self, index: int, event: Event) -> None:
         if isinstance(event, Write):
             if rival := self.requests.get(event.request):
-                length = len(event.slots) if event.slots is not None else event.length or 0
+                length = event.size
                 rival.computed = max(rival.computed, event.start + length)
                 rival.earlier = True
         elif isinstance(event, Append):

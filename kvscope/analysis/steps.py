@@ -24,7 +24,7 @@ class StepSummary:
     def add(self, event: ev.Event, change: Change, state: State) -> None:
         match event:
             case ev.Write(request=str(name)):
-                length = len(event.slots) if event.slots is not None else event.length or 0
+                length = event.size
                 self._written.setdefault(name, set()).update(range(event.start, event.start + length))
             case ev.Append():
                 self._said[event.request] = self._said.get(event.request, "") + state.text(event.tokens)

@@ -103,7 +103,7 @@ class Whereabouts:
         layers = pool.layers if event.layers is None else event.layers
         if not layers or (self.layer is not None and self.layer not in layers):
             return
-        length = len(event.slots) if event.slots is not None else event.length or 0
+        length = event.size
         self._reach = max(self._reach, event.start + length)
         if not 0 <= self.position - event.start < length:
             return

@@ -186,6 +186,11 @@ class Access(Event):
         if self.slots is None and self.length is None:
             raise ValueError("an access needs `slots`, or `blocks` and `length`")
 
+    @property
+    def size(self) -> int:
+        """How many positions it names."""
+        return (self.length or 0) if self.slots is None else len(self.slots)
+
 
 class Write(Access):
     pass

@@ -92,6 +92,18 @@ def test_driving_a_live_engine(lab):
     assert lab.run(3).locator(".jp-OutputArea").inner_text().count("KeyError: 'shown once'") == 1
 
 
+def test_running_a_cell_again_frees_its_old_engine(lab):
+    lab.new(
+        "again.ipynb",
+        "import gc, kvscope\nkvscope.debug(kvscope.Engine())",
+        "gc.collect()\nprint(sum(type(thing) is kvscope.Engine for thing in gc.get_objects()))",
+    )
+    for _ in range(3):
+        lab.run(0)
+    expect(lab.run(1).locator(".jp-OutputArea-output")).to_have_text("1")
+    expect(View(lab.cell(0))(".kv-source")).to_contain_text("live engine")
+
+
 def test_a_large_log_with_hostile_names(lab):
     lines = [
         {"op": "pool", "pool": "gpu", "blocks": 131072, "block_size": 2},
@@ -115,7 +127,7 @@ def test_a_large_log_with_hostile_names(lab):
     lab.new("big.ipynb", 'import kvscope\nkvscope.debug("big.jsonl")')
     view = View(lab.run(0))
     assert view.totals("gpu") == {"free": 111072, "held": 20000, "cached": 0, "in flight": 0}
-    expect(view(".kv-facts")).to_contain_text("no layout")
+    expect(view("[data-pane=strides]")).to_contain_text("no layout")
     view(".kv-finding button").click()
     expect(view(".kv-sites")).to_contain_text(HOSTILE)
     for _ in range(6):

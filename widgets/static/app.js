@@ -96,9 +96,9 @@ export function addStyle(css) {
 
 export function mountSaved(host, key) {
   const store = storeFor(key);
-  const saved = globalThis.kvscopeSaved?.get(key);
+  const saved = globalThis.kvscopeSaved?.[key];
   if (saved && !store.link && !store.loaded) store.receive(saved);
-  host.classList.add("kv-saved");
+  host.closest(".jp-OutputArea-child")?.classList.add("kv-saved");
   mount(host, store);
 }
 

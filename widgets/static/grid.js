@@ -106,6 +106,7 @@ function paint(canvas, table, range, shape, outlined) {
 export function poolGrid(store, pool) {
   const { blocks: capacity, blockSize, tier } = store.table("pools").get(pool);
   const range = { first: 0, count: capacity };
+  const drawn = [];
   let shape;
   let centre = 0;
 
@@ -169,10 +170,7 @@ export function poolGrid(store, pool) {
 
   function draw(focus, marks) {
     const table = store.table(`blocks/${pool}`);
-    const counts = { free: capacity - table.size, held: 0, cached: 0, "in flight": 0 };
-    table.forEach((row) => {
-      counts[row.status] += 1;
-    });
+    const counts = { held: 0, cached: 0, "in flight": 0, ...table.totals, free: capacity - table.size };
     const terms = STATUSES.map((status, i) => [
       i ? " + " : `${number(capacity)} = `,
       h("span", { "data-status": status }, `${GLYPHS[status]} ${number(counts[status])} ${status}`),
@@ -191,10 +189,22 @@ export function poolGrid(store, pool) {
     canvas.hidden = labelled;
     const mine = requestBlocks(store, pool);
     const blocks = labelled ? Array.from({ length: range.count }, (_, i) => range.first + i) : [];
-    put(
-      cells,
-      blocks.map((block) => cell(store, pool, block, focus, marks.get(block), mine.has(block))),
-    );
+    // Most moves change a few cells, and laying out text is what a redraw costs.
+    while (cells.children.length > blocks.length) cells.lastChild.remove();
+    blocks.forEach((block, i) => {
+      const looks = [
+        block,
+        table.get(block),
+        chosen[0] === block && (focus.offset ?? -1),
+        marks.get(block),
+        mine.has(block),
+      ];
+      if (cells.children[i] && looks.every((value, j) => value === drawn[i][j])) return;
+      drawn[i] = looks;
+      const fresh = cell(store, pool, block, focus, marks.get(block), mine.has(block));
+      if (cells.children[i]) cells.children[i].replaceWith(fresh);
+      else cells.append(fresh);
+    });
     if (labelled || !element.clientWidth) return;
     shape = geometry(element.clientWidth, range.count);
     canvas.ariaLabel = `Map of the ${pool} pool: ${totals.textContent}`;

@@ -174,6 +174,11 @@ class Store {
     const old = table.get(key) ?? null;
     if (fields) table.set(key, old ? { ...old, ...fields } : fields);
     else table.delete(key);
+    if (name.startsWith("blocks/")) {
+      const totals = (table.totals ??= {});
+      if (old) totals[old.status] -= 1;
+      if (fields) totals[table.get(key).status] = (totals[table.get(key).status] ?? 0) + 1;
+    }
     if (name === "nodes" && !(old && fields)) this.treeVersion += 1;
     return [name, key, old];
   }

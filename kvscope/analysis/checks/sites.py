@@ -43,7 +43,7 @@ class Sites:
 
     def _text(self, event: Event) -> str:
         if isinstance(event, Access):
-            length = len(event.slots) if event.slots is not None else event.length or 0
+            length = event.size
             rows = "padding rows"
             if event.request is not None:
                 rows = f"{who(event.request)}, {positions(event.start, length)}"

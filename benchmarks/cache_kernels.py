@@ -1,6 +1,6 @@
 """Time each kernel beside its peers and ceilings, all in one run. Without a GPU, time the twins.
 
-Run it as `python benchmarks/kernels.py [--vllm PATH]`. A ratio above 1 means that kvscope is faster.
+Run it as `python benchmarks/cache_kernels.py [--vllm PATH]`. A ratio above 1 means that kvscope is faster.
 """
 
 import argparse
