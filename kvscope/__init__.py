@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import kvscope.cases as cases  # noqa: F401
+    import kvscope.layouts as layouts  # noqa: F401
     from kvscope.engine.engine import Engine as Engine
     from kvscope.engine.pipeline.pipeline import Pipeline as Pipeline
     from kvscope.engine.pipeline.ranks import RankError as RankError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from kvscope.trace.merge import merge as merge
     from kvscope.widgets.debugger import debug as debug
 
+_PACKAGES = ("cases", "layouts")
 _HOMES = {
     "Engine": "engine.engine",
     "Paused": "trace.breakpoints",
@@ -44,12 +46,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "cases":
-        return import_module("kvscope.cases")
+    if name in _PACKAGES:
+        return import_module(f"kvscope.{name}")
     if name in _HOMES:
         return getattr(import_module(f"kvscope.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'kvscope' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, "cases"])
+    return sorted([*_HOMES, *_PACKAGES])

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvscope.analysis.answers import Answer, Line, cite, moment, until
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.prefixes import Prefix, Texts, common_length, gather, identity_split
 from kvscope.analysis.trails import Trail, follow
 from kvscope.analysis.whereabouts import Place, Whereabouts
+from kvscope.analysis.words import quoted
 from kvscope.log.events import Access, Adopt, Alloc, Copy, Event, Hold, Write
 from kvscope.log.store import EventLog
 
@@ -67,10 +67,13 @@ def why(
     source = origin or Owner(None, 0, 0)
     theirs = Prefix(source.request or "", source.event, source.position + 1)
     texts = gather(log, ours, theirs)
-    verdict, reason = _judge(trail, place, ours, theirs, position, texts)
+    pool = where.pools[place.pool]
+    if place.slot // pool.block_size in pool.sink:
+        verdict, reason = "unwritten", "is in the sink, which holds no request's KV"
+    else:
+        verdict, reason = _judge(trail, place, ours, theirs, position, texts)
 
     token = f" ({texts.token(ours.tokens[position])})" if position < len(ours.tokens) else ""
-    pool = where.pools[place.pool]
     scope = f", layer {place.layer}" if layer is not None or where.by_layer else ""
     scope += f", head {place.head}" if head is not None else ""
     lines = [

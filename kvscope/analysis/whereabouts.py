@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from kvscope.analysis.checks.sites import quoted
 from kvscope.analysis.tables import Tables
-from kvscope.analysis.words import numbered
+from kvscope.analysis.words import numbered, quoted
 from kvscope.log.events import Access, Event, Pool, Release, Request, Table, Write
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown
@@ -104,7 +103,7 @@ class Whereabouts:
         layers = pool.layers if event.layers is None else event.layers
         if not layers or (self.layer is not None and self.layer not in layers):
             return
-        length = len(event.slots) if event.slots is not None else event.length or 0
+        length = event.size
         self._reach = max(self._reach, event.start + length)
         if not 0 <= self.position - event.start < length:
             return

@@ -1,14 +1,13 @@
 """What a slot stands for. A label is a 64-bit hash of an identity and all tokens up to a position."""
 
-import json
 from array import array
 from collections.abc import Callable, MutableSequence, Sequence
 from enum import Enum
-from typing import Any
 
 from msgspec import Struct
 
 from kvscope.analysis.checks.causes import Cause
+from kvscope.analysis.identities import canonical, span_keys
 from kvscope.log.events import Request
 
 
@@ -70,19 +69,11 @@ def move(label: Label, source: int, target: int) -> Label:
     return label if isinstance(label, Blank) else Moved(label, source)
 
 
-def canonical(value: Any) -> str:
-    """Equal for equal JSON values, whatever their key order, and whether they say 1 or 1.0."""
-    if isinstance(value, dict):
-        return "{" + ",".join(sorted(f"{str(key)!r}:{canonical(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(canonical, value)) + "]"
-    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, default=repr)
-
-
 class Chain:
     """A request's labels. They come from its tokens and identity, never from the engine's keys."""
 
     __slots__ = (
+        "dropped",
         "finished",
         "future",
         "futures",
@@ -98,10 +89,9 @@ class Chain:
         self.unsupplied = unsupplied  # it is in this set while it has `futures`
         self.name = event.request
         self.identity = event.identity
-        self.spans: dict[int, frozenset[str]] = {}
-        for start, key in event.spans:
-            self.spans[start] = self.spans.get(start, frozenset()) | {canonical(key)}
+        self.spans = span_keys(event.spans)
         self.labels: MutableSequence[int] = [hash(canonical(event.identity))]  # [n] is of the first n tokens
+        self.dropped: dict[int, int] = {}  # for each label that was rolled back, the one before it
         self.future: Future | None = None  # the one that continues `labels`
         self.futures: list[Future] = []  # all that still lack tokens
         self.finished: str | None = None  # when, in words
@@ -128,9 +118,20 @@ class Chain:
 
     def rollback(self, length: int) -> None:
         if length < len(self.labels) - 1:
+            self.dropped.update(zip(self.labels[length + 1 :], self.labels[length:-1], strict=True))
             del self.labels[length + 1 :]
             self.future = None
             self.lost = {position: cause for position, cause in self.lost.items() if position < length}
+
+    def shorten(self, label: int, length: int, to: int) -> int | None:
+        """From the label of `length` tokens, rolled back or not, that of their first `to`, if it is known."""
+        for shorter in range(length, to, -1):
+            if shorter < len(self.labels) and self.labels[shorter] == label:
+                return self.labels[to]
+            if label not in self.dropped:
+                return None
+            label = self.dropped[label]
+        return label
 
     def finish(self, when: str) -> None:
         self.finished = when
@@ -172,8 +173,5 @@ def differ(position: int, *sides: tuple[Label, Chain]) -> bool | Future:
     (known, prefix, label, _), (further, value, other, chain) = sorted(anchors, key=lambda anchor: anchor[0])
     if label == other or not isinstance(label, Pending):
         return label != other
-    if further > known:
-        if further >= len(chain.labels) or chain.labels[further] != value:
-            return label.future  # rolled back since, so its earlier labels are gone
-        value = chain.labels[known]
-    return value != prefix or label.future
+    assert isinstance(value, int)
+    return chain.shorten(value, further, known) not in (None, prefix) or label.future
