@@ -43,7 +43,9 @@ class Mutant(NamedTuple):
         class Remove(ast.NodeTransformer):
             def visit_Call(self, node):
                 if span(node) == span(target):
-                    return ast.copy_location(ast.Constant(None), node)
+                    # `None and call`: the name `super` must stay, or the code would lose its closure.
+                    skipped = ast.BoolOp(ast.And(), [ast.copy_location(ast.Constant(None), node), node])
+                    return ast.copy_location(skipped, node)
                 return self.generic_visit(node)
 
         code = compile(Remove().visit(ast.parse(SOURCES[self.module])), module.__file__, "exec")

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from engine.audit import Audit
+from windows.hybrid import run_hybrid
 from workloads import run_workload
 
 from kvscope.engine import cuda
@@ -119,8 +120,9 @@ def backend(gpu):
     return cuda.CudaStreams(torch.device("cpu"), None, gpu.now, None)
 
 
+@pytest.mark.parametrize("run", [run_workload, run_hybrid])
 @pytest.mark.parametrize("seed", [1, 2, 3])
-def test_the_engine_runs_on_the_backend(gpu, seed):
+def test_the_engine_runs_on_the_backend(gpu, seed, run):
     def as_kernels(thunks):
         return [t if getattr(t, "__name__", "") == "replay" else partial(gpu.kernel, t) for t in thunks]
 
@@ -140,7 +142,7 @@ def test_the_engine_runs_on_the_backend(gpu, seed):
             return super().upload(*args)
 
     audit = Audit()
-    engine, requests = run_workload(seed, on_step=audit, parts=[OnFakeGpu], graphs=True)
+    engine, requests = run(seed, on_step=audit, parts=[OnFakeGpu], graphs=True)
     audit.finish(engine, requests)
     assert gpu.replays > 0
     assert gpu.device_syncs == 1

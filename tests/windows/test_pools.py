@@ -15,6 +15,7 @@ from workloads import PRESSURES, pressures
 
 import kvscope
 from kvscope.engine.models import language, secret_answer, secret_prompt
+from kvscope.engine.runner import Runner
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.windows.builtin import BUILTIN_WINDOW, WindowedEngine
 from kvscope.engine.windows.runner import prefill_size
@@ -208,3 +209,18 @@ def test_the_offline_hybrid_still_says_secrets_and_its_trace_can_be_viewed():
     view.cursor = len(engine.trace) // 2
     assert view.cursor == len(engine.trace) // 2
     assert engine.trace.findings == []
+
+
+def test_a_hybrid_run_can_be_reproduced_and_its_race_proved(tmp_path):
+    class NoWait(Runner):
+        def wait_for_copies(self, reads, writes):
+            super().wait_for_copies([place for place in reads if place[0] != "window"], writes)
+
+    make_checkpoint(tmp_path, "qwen2", **HYBRID)
+    options = {"device": "cpu", "block_size": 4, "window_blocks": 3, "partial_reuse": False}
+    with kvscope.Engine(tmp_path, parts=[NoWait], **options) as engine:
+        for first in (0, 50, 0):
+            engine.generate(list(range(first, first + 22)), max_tokens=6)
+    assert [(finding.kind, finding.pool) for finding in engine.trace.findings] == [("race", "window")]
+    proof = kvscope.prove(engine)
+    assert (proof.forced, proof.changed) == (True, ["r2"])

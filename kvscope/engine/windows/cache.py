@@ -18,7 +18,7 @@ class WindowCache(Cache):
         self.windows = window_pages.windows
         pools = [WINDOW if window else DEVICE for window in self.windows]
         self._homes = [(pool, pools[:layer].count(pool)) for layer, pool in enumerate(pools)]
-        with streams.backend.on(COMPUTE):  # no other stream's zeros could be waited for
+        with streams.backend.on(COMPUTE):  # compute would not wait for zeros written on another stream
             self.pool_tables[WINDOW] = torch.zeros_like(tables)
 
     def home(self, layer: int) -> tuple[str, int]:
