@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
+from kvscope.analysis.checks.drift import find_lead
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import canonical
 from kvscope.analysis.checks.sites import quoted
@@ -47,6 +48,9 @@ class Decisions:
         if mine == theirs:
             return
 
+        # Only the first difference is looked into, since that takes a pass over the log.
+        lead = None if votes.cause else find_lead(self.ledger.sites, earlier, index)
+
         def word() -> Finding:
             other = self.ledger.sites.log[earlier]
             assert isinstance(other, Decide)
@@ -55,9 +59,10 @@ class Decisions:
             details = [f"They agreed on the {count(number, 'decision')} before it."] * (
                 number > 0 and not votes.cause
             )
+            details += lead.sentences if lead else []
             return Finding(message=f"{ranks} differ in decision {number + 1:,} ({what})", details=details)
 
-        self._file(event.group, [("decide", earlier), ("decide", index)], word)
+        self._file(event.group, [("decide", earlier), ("decide", index)], word, lead.roles if lead else ())
 
     def end(self, index: int) -> None:
         for name, votes in self.groups.items():
@@ -74,9 +79,11 @@ class Decisions:
         finding = Finding(message=message, details=[f"The first that rank {least} lacks is shown."])
         self._file(name, [("decide", votes.first[counts[least]][0]), ("end", index)], lambda: finding)
 
-    def _file(self, name: str, roles: Roles, word: Callable[[], Finding]) -> None:
+    def _file(self, name: str, roles: Roles, word: Callable[[], Finding], context: Roles = ()) -> None:
         votes = self.groups[name]
-        votes.cause = self.ledger.file("rank-divergence", roles, word, flavour=name, under=votes.cause)
+        votes.cause = self.ledger.file(
+            "rank-divergence", roles, word, context=context, flavour=name, under=votes.cause
+        )
 
     def _votes(self, name: str) -> Votes:
         if name not in self.groups:

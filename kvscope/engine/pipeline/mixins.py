@@ -8,7 +8,7 @@ from typing import Any
 
 from kvscope.engine.blocks import BlockPool
 from kvscope.engine.manager import CacheManager
-from kvscope.engine.pipeline.agreement import Agreement
+from kvscope.engine.pipeline.agreement import AgreedStorage, AgreedTiers
 from kvscope.engine.pipeline.peers import Peers
 from kvscope.engine.pipeline.section import Section
 from kvscope.engine.request import Chunk, Request
@@ -79,16 +79,15 @@ class StageScheduler(Scheduler):
 
 
 class StageStorage(Storage):
-    agreement: Agreement
     _writes = 0
     _length: int | None = None
 
     def finished_writes(self, ready: int) -> int:
-        self._writes = self.agreement.finished_writes(super().finished_writes(ready))
+        self._writes = super().finished_writes(ready)
         return self._writes
 
     def prefetched_length(self, request: Request, ready: int | None) -> int | None:
-        self._length = self.agreement.prefetched_length(super().prefetched_length(request, ready))
+        self._length = super().prefetched_length(request, ready)
         return self._length
 
     def poll(self) -> None:
@@ -103,4 +102,5 @@ class StageStorage(Storage):
         return settled
 
 
-MIXINS = (StageRunner, StageTiers, StageManager, StageScheduler, StageStorage)
+MIXINS = (StageRunner, StageTiers, StageManager, StageScheduler, StageStorage, AgreedTiers, AgreedStorage)
+"""Earlier ones wrap later ones, and all wrap a user's part unless it derives from them."""

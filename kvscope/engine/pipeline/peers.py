@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import torch
@@ -22,6 +22,8 @@ from kvscope.log import events
 from kvscope.trace import Recorder
 
 __kvscope_plumbing__ = True
+
+T = TypeVar("T")
 
 
 class PeerError(RuntimeError):
@@ -83,15 +85,15 @@ class Peers:
             )
         return value
 
-    def broadcast(self, rank: int, kind: str, value: Any) -> Any:
+    def broadcast(self, rank: int, kind: str, value: T) -> T:
         """The `value` of `rank`, on every rank."""
         if rank != self.rank:
-            return self.receive(rank, kind)
+            return cast(T, self.receive(rank, kind))
         for other in self.others:
             self.send(other, kind, value)
         return value
 
-    def exchange(self, kind: str, value: Any) -> list[Any]:
+    def exchange(self, kind: str, value: T) -> list[T]:
         """Every rank's `value`, in no particular order."""
         self.broadcast(self.rank, kind, value)
         return [value, *(self.receive(other, kind) for other in self.others)]

@@ -172,8 +172,8 @@ class Pipeline:
         refusals = [one for one in failures.values() if isinstance(one, Failure) and not one.fatal]
         if len(refusals) == self.ranks.size:
             raise refusals[0].error
-        if refusals or not self._opened:
-            self.ranks.kill()  # some would be left with a stage, or half of one
+        if refusals or len(failures) < self.ranks.size:
+            self.ranks.kill()  # some are still in the run, and could not serve another
         self._crash(failures)
 
     def _crash(self, failures: dict[int, Failure | str]) -> NoReturn:

@@ -1,20 +1,22 @@
 """One rank of a pipeline: an engine with some of the layers, and its own scheduler, tree and tiers."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from kvscope.engine.assembly import choose_device, resolve_parts
+from kvscope.engine.assembly import _combine, choose_device, resolve_parts
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import Llama, Model, load_model
-from kvscope.engine.pipeline.agreement import Agreement
+from kvscope.engine.pipeline.agreement import AgreedStorage, AgreedTiers
 from kvscope.engine.pipeline.logs import RankLog
-from kvscope.engine.pipeline.mixins import GROUP, MIXINS, StageRunner, StageStorage
+from kvscope.engine.pipeline.mixins import GROUP, MIXINS, StageRunner
 from kvscope.engine.pipeline.peers import Peers
 from kvscope.engine.pipeline.section import read_section
 from kvscope.engine.request import Request
@@ -27,7 +29,7 @@ class Stage(Engine):
 
     `split` is each stage's number of layers. `host_bytes` sizes the host pool in place of `host_blocks`.
     Each rank keeps its trace in the folder `logs`, and gives up on a peer that is silent for `timeout`
-    seconds. `parts` may include a subclass of `Agreement`. The rest is as for `Engine`.
+    seconds. The rest is as for `Engine`.
     """
 
     def __init__(
@@ -50,9 +52,8 @@ class Stage(Engine):
             raise ValueError(
                 f"host_bytes={host_bytes!r} must be a number of bytes, given in place of host_blocks"
             )
-        agreement, classes = _sort_parts(parts)
+        classes = _with_mixins(parts)
         self.peers = Peers(timeout)
-        self.agreement = agreement(self.peers)
         self._split, self._host_bytes = split, host_bytes
         try:
             super().__init__(model, device=_own_device(device, self.peers.rank), parts=classes, **options)
@@ -101,7 +102,7 @@ class Stage(Engine):
         )
         loaded = load_model(model, self.device, dtype, build)
         if self._host_bytes is not None:
-            blocks = self.agreement.capacity(self._host_bytes // self._block_bytes(loaded.network))
+            blocks = self._host_bytes // self._block_bytes(loaded.network)
             self.settings = replace(self.settings, host_blocks=blocks)
         # Ranks leave this exchange together and then start their recorders, so their times line up.
         peers.choose_transport(self.device)
@@ -113,17 +114,19 @@ class Stage(Engine):
         return values * network.dtype.itemsize
 
     def _connect(self, logs: StrPath | None) -> None:
-        peers, runner, storage = self.peers, self.parts.runner, self.parts.storage
-        assert isinstance(runner, StageRunner)
-        runner.peers = peers
-        if isinstance(storage, StageStorage):
-            storage.agreement = self.agreement
-        capacity = {"device": self.settings.device_blocks, "host": self.settings.host_blocks}
-        self.recorder.emit(
-            events.Group(GROUP, list(range(peers.size))), events.Decide(GROUP, "capacity", capacity)
-        )
+        peers, tiers = self.peers, self.parts.tiers
+        for part in (self.parts.runner, tiers, self.parts.storage):
+            if isinstance(part, StageRunner | AgreedTiers | AgreedStorage):
+                part.peers = peers
         peers.recorder = self.recorder
         peers.log = None if logs is None else RankLog(logs, peers.rank, self.trace)
+        self.recorder.current_step = 0  # so that a crash lies a number of steps from this first decision
+        self.recorder.emit(events.Group(GROUP, list(range(peers.size))))
+        assert isinstance(tiers, AgreedTiers)
+        tiers.host.free = deque(islice(tiers.host.free, tiers.capacity(len(tiers.host.free))))
+        capacity = {name: len(pool.free) for name, pool in tiers.pools.items()}
+        self.recorder.emit(events.Decide(GROUP, "capacity", capacity))
+        peers.finish_sends()
         peers.flush()
 
     def _leave(self) -> None:
@@ -148,17 +151,10 @@ def _own_device(name: str | torch.device | None, rank: int) -> torch.device:
     return device
 
 
-def _sort_parts(parts: Iterable[type]) -> tuple[type[Agreement], list[type]]:
-    """The agreement, and the engine's parts. A mixin wraps a user's part, to record what that decides."""
-    parts = list(parts)
-    agreements = [part for part in parts if isinstance(part, type) and issubclass(part, Agreement)]
-    if len(agreements) > 1:
-        raise TypeError(f"{agreements[0].__name__} and {agreements[1].__name__} both replace Agreement")
-    classes = resolve_parts(part for part in parts if part not in agreements)
-    for part, mixin in resolve_parts(MIXINS).items():
-        if mixin is not part:
-            own = classes[part]
-            classes[part] = (
-                type(own.__name__, (mixin, own), {"__module__": own.__module__}) if own is not part else mixin
-            )
-    return next(iter(agreements), Agreement), list(classes.values())
+def _with_mixins(parts: Iterable[type]) -> list[type]:
+    """The mixins go outside a user's parts, so that they record what those decide."""
+    return [
+        type(own.__name__, (_combine(part, [*MIXINS, own]),), {"__module__": own.__module__})
+        for part, own in resolve_parts(parts).items()
+        if own is not part or any(issubclass(mixin, part) for mixin in MIXINS)
+    ]
