@@ -42,7 +42,7 @@ def random_settings(rng):
         "host_blocks": rng.choice([0, rng.randint(1, least), 2 * least, 2 * least, 6 * least]),
         "write_policy": rng.choice(["write-back", "write-through"]),
         "layout": rng.choice(["NHD", "HND", "fused", "x-packed"]),
-        "host_layout": rng.choice(["NHD", "HND"]),
+        "host_layout": rng.choice(["NHD", "HND", "fused", "x-packed"]),
         "max_batch": rng.choice([1, 2, 3, 5, 5, 8]),
         "max_batch_tokens": rng.choice([7, 11, 16, 29, 64]),
         "graphs": rng.random() < 0.7,

@@ -4,6 +4,7 @@ The browser applies and undoes these patches. It never works out what an event m
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Reel:
         self._history = history
         self._state = state = history.seek(first)
         self._rows: dict[tuple[str, Any], Row] = {}
-        self._summaries: dict[int, StepSummary] = {}
+        self._summaries: dict[tuple[int, int], StepSummary] = defaultdict(StepSummary)  # by step and rank
         self.first = first
         self.frames: list[Row] = []
         self._most = SHOWN_TOKENS if sum(map(len, state.blocks.values())) <= FEW_BLOCKS else 3
@@ -45,16 +46,16 @@ class Reel:
         for event, change in self._history.advance(self._state, stop):
             self.frames.append(self._frame(event, change))
             if event.step is not None:
-                if event.step not in self._summaries:
-                    self._summaries[event.step] = StepSummary()
-                self._summaries[event.step].add(event, change, self._state)
+                self._summaries[event.step, event.rank].add(event, change, self._state)
 
     def part(self, start: int) -> Row:
         """The frames from event `start` on, with a sentence for each step that the reel holds whole."""
         frames, log = self.frames[start - self.first :], self._history.log
-        steps = {frame.get("step") for frame in frames}
-        steps -= {log[index].step for index in (self.first - 1, self.stop) if 0 <= index < len(log)}
-        summaries = [(step, str(self._summaries[step])) for step in steps if step is not None]
+        steps = {(frame["step"], frame["rank"]) for frame in frames if "step" in frame}
+        cut = {log[index].step for index in (self.first - 1, self.stop) if 0 <= index < len(log)}
+        summaries = [
+            (step, rank, str(self._summaries[step, rank])) for step, rank in steps if step not in cut
+        ]
         return {"first": start, "frames": frames, "summaries": sorted(summaries)}
 
     def _frame(self, event: ev.Event, change: Change) -> Row:

@@ -10,7 +10,11 @@ from kvscope.log.events import CACHE
 SILENT = (ev.Vocab, ev.Digest, ev.Timing)
 """Lines that annotate other lines. Stepping passes over them."""
 
+COPY_KINDS = ("offload", "onboard", "put", "prefetch", "copy")
+
 _COPIES = {
+    "put": ("Put", "so that it outlives the host pool, and other engines can use it"),
+    "prefetch": ("Prefetch", "so that {request} need not compute it again"),
     "write-back": ("Offload", "so that it survives eviction; {request} needs the room"),
     "write-through": ("Offload", "straight away, so that a later eviction need not wait for a copy"),
     "onboard": ("Onboard", "so that {request} need not compute it again"),
@@ -28,8 +32,11 @@ def quote(text: str, most: int = 44) -> str:
 
 
 def copy_kind(event: ev.Copy, state: State) -> str:
-    """ "offload", "onboard" or "copy"."""
-    on_device = [state.pools[pool].tier == "device" for pool in (event.src, event.dst)]
+    """One of `COPY_KINDS`."""
+    tiers = [state.pools[pool].tier for pool in (event.src, event.dst)]
+    if tiers.count("storage") == 1:
+        return "prefetch" if tiers[0] == "storage" else "put"
+    on_device = [tier == "device" for tier in tiers]
     if event.reason == "copy-on-write" or on_device[0] == on_device[1]:
         return "copy"
     return "offload" if on_device[0] else "onboard"
@@ -89,6 +96,8 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
         case ev.Decide():
             value = json.dumps(event.value)
             return f"Rank {event.rank} decides {event.what} = {value:.80} for group {event.group}."
+        case ev.Note():
+            return f"The engine notes {event.what}: {json.dumps(event.value):.160}."
         case ev.Group():
             return f"In group {event.group}, {numbered('rank', event.ranks)} must decide alike."
         case ev.Error():
@@ -146,7 +155,8 @@ def _ownership(event: ev.Ownership, state: State) -> str:
 
 def _copy(event: ev.Copy, change: Change, state: State) -> str:
     (_, sources), (_, targets) = change.touched
-    title, why = _COPIES.get(event.reason or "", (copy_kind(event, state).capitalize(), ""))
+    kind = copy_kind(event, state)
+    title, why = _COPIES.get(kind if kind == "put" else event.reason or "", (kind.capitalize(), ""))
     filled = [state.blocks[event.dst].get(number) for number in targets[:12]]
     text = "".join(state.text(block.tokens) for block in filled if block)
     what = f"the KV of {quote(text, 32)}" if text else count(len(event.src_slots), "slot")

@@ -24,7 +24,7 @@ class StepSummary:
     def add(self, event: ev.Event, change: Change, state: State) -> None:
         match event:
             case ev.Write(request=str(name)):
-                length = event.size
+                length = event.size if event.count is None else min(event.size, event.count)
                 self._written.setdefault(name, set()).update(range(event.start, event.start + length))
             case ev.Append():
                 self._said[event.request] = self._said.get(event.request, "") + state.text(event.tokens)
@@ -50,7 +50,14 @@ class StepSummary:
 
     def __str__(self) -> str:
         room = f" to make room for {listing(self._needy)}" if self._needy else ""
-        fates = {"offload": f"offloaded{room}", "drop": "dropped", "onboard": "onboarded", "copy": "copied"}
+        fates = {
+            "offload": f"offloaded{room}",
+            "drop": "dropped",
+            "put": "put in storage",
+            "prefetch": "prefetched from storage",
+            "onboard": "onboarded",
+            "copy": "copied",
+        }
         clauses = [listing(self._before, 3)]
         clauses += [
             f"{count(n, 'block is', 'blocks are')} {fate}"

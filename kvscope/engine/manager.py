@@ -139,9 +139,12 @@ class CacheManager:
             event.partial, event.partial_tokens = match.partial.id, match.partial_tokens
             parts.append((match.partial, match.partial_tokens))
         for node, tokens in parts:
-            pool, _ = source(node)
+            pool = self._hit_pool(request, node)
             event.hits[pool] = event.hits.get(pool, 0) + tokens
         self.recorder.emit(event)
+
+    def _hit_pool(self, request: Request, node: Node) -> str:
+        return source(node)[0]
 
     def _available(self) -> int:
         return self.tiers.available()

@@ -44,7 +44,7 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
                 break  # as the recorded run did: its error is in the new trace too
         elif isinstance(event, events.Finish) and event.reason == "abort":
             engine.abort(event.request)
-        elif isinstance(event, events.Decide):
+        elif isinstance(event, events.Note):
             replay.redo(engine, event)
         elif isinstance(event, events.End):
             engine.close()

@@ -67,6 +67,13 @@ class Step(Event):
     """An engine step begins."""
 
 
+class Note(Event):
+    """Something that one engine saw or did, and that no check judges: a poll's result, a miss."""
+
+    what: str
+    value: Any
+
+
 class Error(Event):
     message: str
 
@@ -302,7 +309,7 @@ class Evict(Event):
 OPS: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
     for kind in (
-        *(Config, Vocab, Step, Error, End),
+        *(Config, Vocab, Step, Note, Error, End),
         *(Request, Append, Rollback, Preempt, Finish),
         *(Pool, Alloc, Adopt, Hold, Release, Table),
         *(Write, Read, Copy, Digest, Timing),

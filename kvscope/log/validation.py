@@ -108,7 +108,7 @@ class Validator:
         for pool in event.hits:
             self._find(pool)
 
-    def _decide(self, event: events.Decide) -> None:
+    def _decide(self, event: events.Decide | events.Note) -> None:
         _check_plain(event.value, "value")
 
     def _find(self, pool: str) -> Pool:
@@ -126,6 +126,7 @@ _RULES: dict[type[Event], Callable[[Validator, Any], None]] = {
     events.Copy: Validator._copy,
     events.Lookup: Validator._lookup,
     events.Decide: Validator._decide,
+    events.Note: Validator._decide,
     **dict.fromkeys(
         (events.Append, events.Rollback, events.Preempt, events.Finish), Validator._names_request
     ),

@@ -5,13 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from kvscope.analysis.history import History
-from kvscope.analysis.narration import copy_kind, narrate
+from kvscope.analysis.narration import COPY_KINDS, copy_kind, narrate
 from kvscope.analysis.state import Change, State
 from kvscope.log.events import OPS, Copy, Event
 from kvscope.trace.trace import Trace
 
 _REVERSE_SPAN = 8192
-_COPY_KINDS = ("offload", "onboard")
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Breakpoints:
     ) -> Breakpoint:
         """Stop at events that meet all the conditions given.
 
-        `block` is in `pool`, by default the first. `op` is an operation, "offload" or "onboard". `finding`
+        `block` is in `pool`, by default the first. `op` is an operation, or a kind of copy. `finding`
         is a kind, or True for any. `when` is called with the event.
         """
         from kvscope.analysis.checks import KINDS
@@ -102,8 +101,10 @@ class Breakpoints:
             raise ValueError(f"there is no pool {pool!r}; this trace has {', '.join(state.pools) or 'none'}")
         if block is not None and pool is not None and block not in range(state.pools[pool].blocks):
             raise ValueError(f"the {pool} pool has blocks 0-{state.pools[pool].blocks - 1}, not {block!r}")
-        if op is not None and op not in (*OPS, *_COPY_KINDS):
-            raise ValueError(f"there is no operation {op!r}; choose from {', '.join((*OPS, *_COPY_KINDS))}")
+        if op is not None and op not in dict.fromkeys((*OPS, *COPY_KINDS)):
+            raise ValueError(
+                f"there is no operation {op!r}; choose from {', '.join(dict.fromkeys((*OPS, *COPY_KINDS)))}"
+            )
         if isinstance(finding, str) and finding not in KINDS:
             raise ValueError(f"there is no finding {finding!r}; choose from {', '.join(KINDS)}")
         if when is not None and not callable(when):

@@ -30,7 +30,7 @@ def check_run(engine, requests):
 
 
 def notes(engine, *whats):
-    return [event.value for _, event in engine.trace.events("decide") if event.what in whats]
+    return [event.value for _, event in engine.trace.events("note") if event.what in whats]
 
 
 def ends(engine):

@@ -94,7 +94,7 @@ def test_every_event_and_step_has_a_sentence():
     window = unpack(kvscope.debug(trace)._window)
     assert len(window["frames"]) == len(trace)
     assert all(len(frame["say"].split()) > 2 and "None" not in frame["say"] for frame in window["frames"])
-    assert [step for step, _ in window["summaries"]] == [event.step for _, event in trace.events("step")]
+    assert [step for step, _, _ in window["summaries"]] == [event.step for _, event in trace.events("step")]
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,12 @@ function requestRow(store, name, request, focus, marks, active) {
       );
     });
     const more = (count) => count > 0 && h("i", null, `${number(count)} more`);
-    return [
+    return h("span", { class: "kv-table" }, [
       request.tables.length > 1 && h("i", null, pool),
       more(first),
       cells,
       more(table.length - first - SHOWN_ENTRIES),
-    ];
+    ]);
   });
   const mapped = request.tables.some(([, table]) => table.length);
   const status = { stop: "done", length: "done", abort: "aborted" }[request.status] ?? request.status;

@@ -1,5 +1,6 @@
 // Moving the cursor, by button and key, and the sentences that say where it is.
 import { h, icon, number, put } from "./dom.js";
+import { rankCount } from "./focus.js";
 
 const PAUSES = { event: 700, step: 900 };
 const PLAY = "M3 1l8 5-8 5z";
@@ -142,8 +143,11 @@ export function controls(store) {
       : `saved: events ${number(store.first)}–${number(store.last)}, no kernel`;
     put(source, store.link ? (engine ? "● live engine" : "recorded") : saved);
 
-    const summary = store.summaries.get(frame?.step);
-    const title = frame?.step === undefined ? "No step" : `Step ${frame.step}`;
+    const summary = store.summaries.get(`${frame?.step}/${frame?.rank}`);
+    const title =
+      frame?.step === undefined
+        ? "No step"
+        : `Step ${frame.step}${rankCount(store) > 1 ? `, rank ${frame.rank}` : ""}`;
     put(
       stepLine,
       h("b", null, title),

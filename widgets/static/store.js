@@ -154,7 +154,7 @@ class Store {
       if (frame.timing) this.timings.set(frame.timing[0], frame.timing.slice(1));
       for (const copy of frame.landed ?? []) this.landings.set(copy, this.last);
     }
-    for (const [step, sentence] of summaries) this.summaries.set(step, sentence);
+    for (const [step, rank, sentence] of summaries) this.summaries.set(`${step}/${rank}`, sentence);
   }
 
   #seek(index) {

@@ -30,7 +30,7 @@ function copyBadge(store, pool, block, focus) {
       title: block === null ? pool : describeBlock(pool, block, row),
       onclick: () => block !== null && store.select({ pool, block }),
     },
-    block === null ? pool : `${pool} ${block}`,
+    `${pool.replace(/@\d+$/, "")} ${block ?? ""}`, // its root names the rank
     row?.flight && " ⇄",
     row?.locks > 0 && h("span", { class: "kv-locks" }, icon(LOCK), String(row.locks)),
   );

@@ -100,7 +100,7 @@ def _read(sites: Sites, first: int, second: int) -> dict[int, History]:
                 history.pools.setdefault(event.tier, index)
             case ev.Decide() if event.group == group:
                 history.notes.clear()
-            case ev.Decide():
+            case ev.Decide() | ev.Note():
                 history.notes[canonical([event.what, event.value])] = index
             case ev.Copy():
                 for pool, slots in ((event.src, event.src_slots), (event.dst, event.dst_slots)):

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from kvscope.analysis.checks.findings import Site
 from kvscope.analysis.words import numbered, positions, quoted
-from kvscope.log.events import Access, Copy, Decide, Event, Evict, Ownership, Read
+from kvscope.log.events import Access, Copy, Decide, Event, Evict, Note, Ownership, Read
 from kvscope.log.store import CHUNK_EVENTS, EventLog
 
 
@@ -57,7 +57,7 @@ class Sites:
             return f"{event.pool} {numbered('block', event.blocks)}, by {quoted(event.holder)}"
         if isinstance(event, Evict):
             return f"node {quoted(event.node)} leaves {event.pool}"
-        if isinstance(event, Decide):
+        if isinstance(event, Decide | Note):
             return f"rank {event.rank}: {event.what} = {quoted(event.value)}"
         return event.op
 

@@ -18,19 +18,12 @@ STORAGE = "storage"
 Place = tuple[str, int]
 
 
-def is_note(event: events.Decide) -> bool:
-    """Whether this is a line of `Journal.note`."""
-    return event.group.startswith(f"{STORAGE}:")
-
-
 class Journal:
     def __init__(self, recorder: Recorder, host: Layout, layers: list[int], digested: bool) -> None:
         self._recorder = recorder
         self._size = host.size("token")
         self._template = events.Pool(STORAGE, 0, self._size, STORAGE, layers, list(range(host.size("head"))))
         self._template.digest = digests.SCHEME if digested else None
-        # No other engine takes these decisions, so in a merged trace they must not share a group.
-        self._group = f"{STORAGE}:{secrets.token_hex(4)}"
         self._places: dict[str, Place] = {}  # by the name of the put
         self._pools = self._used = 0
         self._declare(4 * host.size("block"))
@@ -57,7 +50,7 @@ class Journal:
         return pool
 
     def note(self, what: str, **value: Any) -> None:
-        self._recorder.emit(events.Decide(self._group, what, value))
+        self._recorder.emit(events.Note(what, value))
 
     def _new_place(self, name: str) -> Place:
         # A store has no size, and a pool must declare one. So a larger pool follows each that fills up.

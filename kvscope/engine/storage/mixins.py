@@ -1,13 +1,12 @@
 """Where the core parts call on the storage tier. An engine without storage has none of these."""
 
 from kvscope.engine.blocks import HOST
-from kvscope.engine.manager import CacheManager, source
+from kvscope.engine.manager import CacheManager
 from kvscope.engine.request import Chunk, Request
 from kvscope.engine.scheduler import Scheduler
 from kvscope.engine.storage.tier import Storage
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.tree import Match, Node
-from kvscope.log import events
 
 
 class StorageTiers(Tiers):
@@ -28,20 +27,13 @@ class StorageManager(CacheManager):
             self.storage.hand_off(request)
         super().release(request)
 
-    def _record_lookup(self, request: Request, match: Match) -> None:
+    def _hit_pool(self, request: Request, node: Node) -> str:
         """What the request's own prefetch put on the host counts as a hit in storage."""
-        landed = self.storage.prefetcher.landed.pop(request, {})
-        if not landed:
-            return super()._record_lookup(request, match)
-        event = events.Lookup(request.name, [node.id for node in match.nodes])
-        found = dict.fromkeys(match.nodes, self.block_size)
-        if match.partial:
-            event.partial, event.partial_tokens = match.partial.id, match.partial_tokens
-            found[match.partial] = match.partial_tokens
-        for node, tokens in found.items():
-            pool = landed.get(node) or source(node)[0]
-            event.hits[pool] = event.hits.get(pool, 0) + tokens
-        self.recorder.emit(event)
+        return self.storage.prefetcher.landed.get(request, {}).get(node) or super()._hit_pool(request, node)
+
+    def _record_lookup(self, request: Request, match: Match) -> None:
+        super()._record_lookup(request, match)
+        self.storage.prefetcher.landed.pop(request, None)
 
 
 class StorageScheduler(Scheduler):

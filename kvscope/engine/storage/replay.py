@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kvscope.engine.storage import handoff
-from kvscope.engine.storage.journal import is_note
 from kvscope.log import events
 from kvscope.trace import Trace
 
@@ -18,16 +17,16 @@ def follow(engine: Engine, trace: Trace | None) -> None:
     if storage := engine.parts.storage:
         storage.script = None if trace is None else {}
         for event in trace or ():
-            if storage.script is not None and isinstance(event, events.Decide) and is_note(event):
+            if storage.script is not None and isinstance(event, events.Note):
                 if event.what == "writes":
                     storage.script[event.step, None] = event.value["count"]
                 elif event.what == "prefetch":
                     storage.script[event.step, event.value["request"]] = event.value["length"]
 
 
-def redo(engine: Engine, event: events.Decide) -> None:
+def redo(engine: Engine, event: events.Note) -> None:
     """Do again what a caller did between two steps."""
-    if is_note(event) and (storage := engine.parts.storage):
+    if storage := engine.parts.storage:
         with engine._operation():
             if event.what == "flush":
                 storage.flush()
