@@ -4,97 +4,25 @@ The calls are found in the engine's source, so a new one is covered without a ch
 `pytest tests/cases/test_mutants.py -s` prints what caught each.
 """
 
-import ast
-import inspect
+import time
 from contextlib import suppress
-from functools import reduce
-from importlib import import_module
-from pathlib import Path
-from types import CodeType
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pytest
+from cases.mutation import MUTANTS
+from storage.runs import ALICE, make
 from windows.hybrid import run_hybrid
 from workloads import run_workload
 
 import kvscope
-import kvscope.engine
+from kvscope.engine.pipeline.mixins import StageStorage
+from kvscope.engine.runner import Runner
+from kvscope.engine.storage.stores import Folder
 from kvscope.engine.streams import STREAMS, Streams
 
-VERBS = ("wait", "sync", "poll", "hold", "release")  # a method counts if its name begins with one
-# Two implement streams and make no use of them, and the third runs whole engines.
-NOT_THE_ENGINE = ("cuda", "queues", "prove")
 WORKLOADS = 60
-WINDOWS = "kvscope.engine.windows"
-
-
-class Mutant(NamedTuple):
-    module: str
-    function: str
-    call: ast.Call
-
-    def __str__(self):
-        return f"{self.function}: {ast.unparse(self.call)}"
-
-    def apply(self, monkeypatch):
-        """Swap in the function's code, compiled again with `None` in place of the call."""
-        module, target = import_module(self.module), self.call
-
-        class Remove(ast.NodeTransformer):
-            def visit_Call(self, node):
-                if span(node) == span(target):
-                    # `None and call`: the name `super` must stay, or the code would lose its closure.
-                    skipped = ast.BoolOp(ast.And(), [ast.copy_location(ast.Constant(None), node), node])
-                    return ast.copy_location(skipped, node)
-                return self.generic_visit(node)
-
-        code = compile(Remove().visit(ast.parse(SOURCES[self.module])), module.__file__, "exec")
-        function = inspect.unwrap(reduce(getattr, self.function.split("."), module))
-        mutated = next(inner for inner in nested(code) if inner.co_qualname == self.function)
-        assert mutated != function.__code__
-        monkeypatch.setattr(function, "__code__", mutated)
-
-
-def span(node):
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
-
-
-def nested(code):
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from nested(constant)
-
-
-def functions(node, prefix=""):
-    for child in node.body:
-        if isinstance(child, ast.ClassDef):
-            yield from functions(child, f"{prefix}{child.name}.")
-        elif isinstance(child, ast.FunctionDef):
-            yield prefix + child.name, child
-
-
-def orders_or_counts(call):
-    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
-        return False
-    # Without its fence a launch cannot be waited for, which is one more way to lose a wait.
-    return call.func.attr.startswith(VERBS) or ast.unparse(call.func).endswith("fences.record")
-
-
-ENGINE = Path(kvscope.engine.__file__).parent
-SOURCES = {
-    f"{package}.{path.stem}": path.read_text(encoding="utf-8")
-    for package, folder in (("kvscope.engine", ENGINE), (WINDOWS, ENGINE / "windows"))
-    for path in sorted(folder.glob("*.py"))
-    if path.stem not in NOT_THE_ENGINE
-}
-MUTANTS = [
-    Mutant(module, name, call)
-    for module, source in SOURCES.items()
-    for name, function in functions(ast.parse(source))
-    for call in ast.walk(function)
-    if orders_or_counts(call)
-]
+PLANNED = "a planned failure"
 
 
 class Spy(Streams):
@@ -137,7 +65,37 @@ def one_eviction():
         a_full_host(on_step=stop)
 
 
-SCENARIOS = {
+def run_stored(seed, **options):
+    """A workload on a cold store, and then on the warm one."""
+    options = {"host_blocks": 6, "storage_latency": 0, **options}
+    with TemporaryDirectory() as folder:
+        return [run_workload(seed, storage=folder, **options) for _ in range(2)][-1]
+
+
+def a_failed_step():
+    """The second step raises while the first one's puts are under way."""
+
+    class Failing(Runner):
+        def launch(self, batch):
+            if batch[0].start:
+                raise RuntimeError(PLANNED)
+            return super().launch(batch)
+
+    with (
+        TemporaryDirectory() as folder,
+        make(folder, parts=[Spy, Failing], storage_latency=100) as engine,
+        pytest.raises(RuntimeError, match=PLANNED),
+    ):
+        engine.generate(ALICE)
+
+
+def a_hand_off():
+    """Its puts start at once, while their offloads are in flight."""
+    with TemporaryDirectory() as folder, make(folder, parts=[Spy], delay="offload") as engine:
+        engine.hand_off(ALICE)
+
+
+CORE_SCENARIOS = {
     **{f"workload {seed}": random_workload(seed) for seed in range(4)},
     "a replay": replay_on_a_slower_stream,
     "a large pool": lambda: run_workload(0, parts=[Spy], device_blocks=512),  # a leak does not exhaust it
@@ -149,11 +107,22 @@ HYBRID_SCENARIOS = {
     "large pools": lambda: run_hybrid(0, parts=[Spy], device_blocks=512, window_blocks=512),
     **{f"hybrid workload {seed}": random_workload(seed, run_hybrid) for seed in range(WORKLOADS)},
 }
+STORAGE_SCENARIOS = {
+    "a hand-off": a_hand_off,
+    "a failed step": a_failed_step,
+    **{
+        f"stored workload {seed}": lambda seed=seed: run_stored(seed, parts=[Spy], delay="offload")
+        for seed in range(WORKLOADS)
+    },
+}
+SCENARIOS = {"windows": HYBRID_SCENARIOS, "storage": STORAGE_SCENARIOS}
 
 
 def findings_before_any_crash(trace):
     """A crash in mid-step leaks blocks whatever its cause, so what comes after one does not count."""
-    crash = next((index for index, _ in trace.events("error")), len(trace))
+    crash = next(
+        (index for index, error in trace.events("error") if PLANNED not in error.message), len(trace)
+    )
     return [finding for finding in trace.findings if finding.index < crash]
 
 
@@ -168,34 +137,87 @@ def untimed(traces):
     )
 
 
-# For a call that safety does not need: why not, and a count of what it saves.
+def noted(traces, what):
+    return [note.value for trace in traces for _, note in trace.events("note") if note.what == what]
+
+
+def puts_left_for_close(traces):
+    return sum(note["count"] for note in noted(traces, "flush"))
+
+
+def many_workloads(full):
+    runs = [random_workload(seed)() for seed in range(WORKLOADS if full else 12)]
+    return [engine.trace for engine, _ in runs]
+
+
+def a_slow_store(full):
+    """A cold run, a warm one and its replay, as a pipeline's stage would see the store."""
+
+    def slowly(call):
+        return lambda *args: time.sleep(0.03) or call(*args)
+
+    with (
+        TemporaryDirectory() as folder,
+        patch.multiple(Folder, get=slowly(Folder.get), put=slowly(Folder.put)),
+    ):
+        traces = []
+        for parts in ([StageStorage], []):
+            with make(folder, parts=parts, storage_latency=0) as engine:
+                engine.generate(ALICE)
+            traces.append(engine.trace)
+        with kvscope.reproduce(engine.trace, storage=folder) as again:
+            return [*traces, again.trace]
+
+
+LATE_PUTS = ("a put keeps its host block until close", a_slow_store, puts_left_for_close)
+# For a call that safety does not need: why not, the runs that show it, and a count of what it saves.
 REDUNDANT = {
     "Engine._step: parts.streams.poll()": (
         "an event that is not known to be done is waited for",
+        many_workloads,
         lambda traces: count("wait", traces),
     ),
     "Engine.close: self.parts.streams.sync(stream)": (
         "no access follows; it lets the last copies finish and be timed",
+        many_workloads,
         untimed,
     ),
+    "StorageScheduler.schedule: self.storage.poll()": LATE_PUTS,
+    "Storage.poll: self.writer.poll()": LATE_PUTS,
+    "StageStorage.poll: super().poll()": LATE_PUTS,
+    "Writer.consume: self.access.link.wait(job)": (
+        "a put has its own copy of the bytes, and one that is dropped is a later miss",
+        a_slow_store,
+        lambda traces: sum(note["failed"] for note in noted(traces, "flush")),
+    ),
+    "Prefetcher.progress: link.wait(get.job)": (
+        "in a replay, a get that is not over is a miss",
+        a_slow_store,
+        lambda traces: sum(note["end"] == "unreachable" for note in noted(traces, "prefetch")),
+    ),
 }
+FOR_PROGRESS = "Prefetcher.progress: link.wait(get.job, prefetch.deadline)"
+EXPLAINED = {*REDUNDANT, FOR_PROGRESS}
 
 
 def test_the_search_finds_the_calls_that_a_trace_shows():
     found = {f"{m.module.replace('.', '/')}.py:{m.call.lineno}" for m in MUTANTS}
     traces = [run_workload(seed)[0].trace for seed in range(8)]
     traces += [run_hybrid(seed)[0].trace for seed in range(4)]
-    shown = {event.at for trace in traces for _, event in trace.events("wait", "sync", "hold", "release")}
+    traces += [run_stored(seed, delay="offload")[0].trace for seed in range(2)]
+    calls = [event for trace in traces for _, event in trace.events("wait", "sync", "hold", "release")]
+    # A get's sync with its put is no call: an entry that was found had been written.
+    shown = {event.at for event in calls if not str(getattr(event, "event", "")).startswith("put:")}
     assert len(shown) > 10
     assert shown <= found
-    assert set(REDUNDANT) <= set(map(str, MUTANTS))
+    assert set(map(str, MUTANTS)) >= EXPLAINED
 
 
-@pytest.mark.parametrize("mutant", [m for m in MUTANTS if str(m) not in REDUNDANT], ids=str)
+@pytest.mark.parametrize("mutant", [m for m in MUTANTS if str(m) not in EXPLAINED], ids=str)
 def test_a_finding_catches_the_removal(mutant, monkeypatch):
-    for name, scenario in (HYBRID_SCENARIOS if mutant.module.startswith(WINDOWS) else SCENARIOS).items():
-        with monkeypatch.context() as patch, suppress(Exception):
-            mutant.apply(patch)
+    for name, scenario in SCENARIOS.get(mutant.package, CORE_SCENARIOS).items():
+        with monkeypatch.context() as context, suppress(Exception):
+            mutant.apply(context)
             Spy.trace = None
             scenario()
         if findings := findings_before_any_crash(Spy.trace):
@@ -208,15 +230,22 @@ def test_a_finding_catches_the_removal(mutant, monkeypatch):
 
 @pytest.mark.parametrize("mutant", [m for m in MUTANTS if str(m) in REDUNDANT], ids=str)
 def test_a_redundant_call_only_saves_work(mutant, monkeypatch, full):
-    def run_all():
-        runs = [random_workload(seed)() for seed in range(WORKLOADS if full else 12)]
-        return [engine.trace for engine, _ in runs], [[r.tokens for r in requests] for _, requests in runs]
+    def replies(traces):
+        return [[(e.request, e.tokens) for _, e in trace.events("append")] for trace in traces]
 
-    reason, cost = REDUNDANT[str(mutant)]
-    before, replies = run_all()
+    reason, run, cost = REDUNDANT[str(mutant)]
+    before = run(full)
     mutant.apply(monkeypatch)
-    after, mutant_replies = run_all()
-    print(f"\n{mutant} | redundant: {reason} | {cost(before)} -> {cost(after)} in {len(after)} workloads")
-    assert mutant_replies == replies
+    after = run(full)
+    print(f"\n{mutant} | redundant: {reason} | {cost(before)} -> {cost(after)} in {len(after)} runs")
+    assert replies(after) == replies(before)
     assert [finding for trace in after for finding in trace.findings] == []
     assert cost(after) > cost(before)
+
+
+def test_an_idle_engine_that_does_not_wait_for_its_prefetch_raises(tmp_path, monkeypatch):
+    next(mutant for mutant in MUTANTS if str(mutant) == FOR_PROGRESS).apply(monkeypatch)
+    with make(tmp_path) as engine, pytest.raises(RuntimeError, match="no request can run"):
+        engine.generate(ALICE)
+    assert count("read", [engine.trace]) == 0
+    assert engine.trace.findings == []

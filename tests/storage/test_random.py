@@ -4,13 +4,11 @@ import re
 from collections import Counter, defaultdict
 from random import Random
 
-import pytest
 from engine.audit import check_reply
 from msgspec.structs import replace
 from storage.runs import ends
 from workloads import pressures, run_workload
 
-from kvscope.engine.storage.access import Access
 from kvscope.trace.merge import merge
 
 
@@ -53,26 +51,6 @@ def test_the_engine_is_right_and_its_traces_are_clean(tmp_path, full):
     print(f"\nOf {2 * total:,} runs:", ", ".join(f"{name} {n:,}" for name, n in seen.items()))
     assert seen["storage hit"] > total / 3
     assert all(seen[name] for name in ("missing", "timeout", "best-effort", "preemption", "host hit"))
-
-
-@pytest.mark.parametrize("side", ["put", "get"])
-def test_the_hosts_waits_are_needed(tmp_path, monkeypatch, side):
-    real = Access.hazards
-
-    def careless(self, block, *, writing):
-        return [] if writing == (side == "get") else real(self, block, writing=writing)
-
-    def kinds(seed):
-        options = {
-            "storage": tmp_path / str(seed),
-            "host_blocks": 6,
-            "storage_latency": 0,
-            "delay": "offload",
-        }
-        return {finding.kind for _ in range(2) for finding in run_workload(seed, **options)[0].trace.findings}
-
-    monkeypatch.setattr(Access, "hazards", careless)
-    assert any("race" in kinds(seed) for seed in range(20))
 
 
 def test_simulated_latency_makes_runs_repeat(tmp_path):
