@@ -6,8 +6,8 @@ from typing import NamedTuple
 from kvscope.analysis.answers import Answer, Line, cite, moment, until, when
 from kvscope.analysis.prefixes import Prefix, Texts, gather
 from kvscope.analysis.rivals import Node, Rival, Rivals
-from kvscope.analysis.words import count, listing, positions, quoted
-from kvscope.log.events import Event, Evict, Lookup, Pool, Preempt, Request, Store, Write
+from kvscope.analysis.words import count, listing, numbered, positions, quoted
+from kvscope.log.events import Event, Evict, Lookup, Note, Pool, Preempt, Request, Store, Write
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown
 
@@ -15,8 +15,8 @@ from kvscope.log.validation import unknown
 @dataclass(repr=False)
 class Miss(Answer):
     cause: str
-    """"complete", "first", "tokens", "identity", "evicted", "not-computed", "not-stored", "unused",
-    "waiting" or "unknown". docs/traces.md explains each."""
+    """"complete", "first", "tokens", "identity", "evicted", "not-computed", "not-stored",
+    "not-fetched", "unused", "waiting" or "unknown". docs/traces.md explains each."""
     hit: int | None
     length: int
     other: str | None = None  # the request that it was compared with
@@ -38,6 +38,7 @@ class _Admissions:
         self.names: list[str] = []
         self.block_size = 1
         self.has_tree = False
+        self.prefetches: dict[int, tuple[int, Note]] = {}  # by rank, unless it was preempted since
         lookups: list[tuple[int, Event]] = []
         writes: list[tuple[int, Event]] = []
         queued = True
@@ -50,6 +51,11 @@ class _Admissions:
                 elif queued and isinstance(event, Write):
                     writes.append((index, event))
                 queued = isinstance(event, Preempt)
+                if queued:
+                    self.prefetches.pop(event.rank, None)
+            elif isinstance(event, Note) and event.what == "prefetch" and isinstance(event.value, dict):
+                if event.value.get("request") == request:
+                    self.prefetches[event.rank] = index, event
             elif isinstance(event, Store):
                 self.has_tree = True
             elif isinstance(event, Request) and request not in self.names[-1:]:
@@ -68,7 +74,7 @@ def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
     prefix = Prefix(request, index)
     texts = gather(log, prefix)
     assert prefix.request is not None
-    rivals = Rivals(prefix.request, prefix.tokens)
+    rivals = Rivals(prefix.request, prefix.tokens, admission.rank if admission else prefix.request.rank)
     for number, event in enumerate(log.between(0, index)):
         rivals.apply(number, event)
 
@@ -86,9 +92,10 @@ def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
     lines = [Line(f"{quoted(request)} reused {hit:,} of {count(length, 'token')}: {cause.text}", index)]
     lines += [cite(log, index, admission, told), *cause.lines]
     for number, event in admissions.events[-2::-1]:
-        lines.append(
-            cite(log, number, event, f"it had been admitted before; ask with at={number} about that")
+        told = (
+            "it had been admitted before" if event.rank == rivals.rank else f"rank {event.rank} admits it too"
         )
+        lines.append(cite(log, number, event, f"{told}; ask with at={number} about that"))
     return Miss(lines, cause.kind, hit, length, cause.other, cause.field)
 
 
@@ -113,13 +120,38 @@ class _Inquiry:
     def __init__(self, log: EventLog, index: int, rivals: Rivals, texts: Texts, known: _Admissions) -> None:
         self.log, self.index, self.rivals, self.texts, self.known = log, index, rivals, texts, known
         self.earlier = [rival for rival in rivals.requests.values() if rival.earlier]
+        self.prefetch = known.prefetches.get(rivals.rank)
 
     def cause(self, hit: int) -> Cause:
         if hit >= len(self.rivals.tokens) - 1:
             return Cause("complete", "that is all that can be reused, since the last token must be computed")
-        if present := [node for node in self.rivals.covering(hit) if node.pools]:
-            return self._passed_over(hit, max(present, key=lambda node: node.matched))
-        return self._missing(hit)
+        return self._with_prefetch(hit, self._in_cache(hit))
+
+    def _in_cache(self, hit: int) -> Cause:
+        present = [node for node in self.rivals.covering(hit) if node.pools]
+        if not present:
+            return self._missing(hit)
+        node = max(present, key=lambda node: (node.matched, not self.rivals.lost_layers(node)))
+        return self._evicted(hit, node) if self.rivals.lost_layers(node) else self._passed_over(hit, node)
+
+    def _with_prefetch(self, hit: int, cached: Cause) -> Cause:
+        """Adds why storage did not supply position `hit`, given why the cache did not."""
+        if self.prefetch is None or cached.kind == "complete":
+            return cached
+        index, note = self.prefetch
+        if note.value.get("length") not in (hit, hit - hit % self.known.block_size):
+            return cached  # the cache changed between the prefetch and the lookup
+        end = note.value.get("end")
+        text = f"its prefetch from storage ended at position {note.value['length']} ({end})"
+        line = self._cite(index, text)
+        # With no request before it, a hit came from storage, and so storage is what ended it.
+        if end in ("complete", "missing") and not (cached.kind == "first" and hit):
+            return cached._replace(lines=(*cached.lines, line))
+        if end == "complete":
+            return Cause(
+                "complete", "storage gives whole blocks, and the last token must be computed", (line,)
+            )
+        return Cause("not-fetched", text, (line, Line(f"nor was it cached: {cached.text}"), *cached.lines))
 
     def _missing(self, hit: int) -> Cause:
         if nodes := [node for node in self.rivals.covering(hit) if not node.pools]:
@@ -166,7 +198,12 @@ class _Inquiry:
         return Cause("unused", text, lines, node.request)
 
     def _evicted(self, hit: int, node: Node) -> Cause:
-        evictions = [(index, self.log[index]) for index in sorted(node.evictions.values())]
+        """The node has lost the last copy of all its layers, or of some."""
+        lost = self.rivals.lost_layers(node)
+        blamed = [
+            i for pool, i in node.evictions.items() if not node.pools or lost & self.rivals.layers[pool]
+        ]
+        evictions = [(index, self.log[index]) for index in sorted(blamed)]
         lines = tuple(
             cite(self.log, index, event, f"that KV is evicted from {event.pool}{_purpose(event)}")
             for index, event in evictions
@@ -175,14 +212,21 @@ class _Inquiry:
         index, final = evictions[-1]
         assert isinstance(final, Evict)
         whose = f" of {quoted(node.request)}" if node.request is not None else ""
-        text = (
-            f"{self._span(node)}{whose} had left the cache, evicted from {final.pool} at {when(index, final)}"
-        )
+        fate = f"had lost {numbered('layer', sorted(lost))}" if node.pools else "had left the cache"
+        text = f"{self._span(node)}{whose} {fate}, evicted from {final.pool} at {when(index, final)}"
+        if node.pools:
+            lines += (Line(f"the other layers were still cached in {listing(node.pools)}"),)
         return Cause("evicted", text + _purpose(final), (*lines, *self._ceiling(hit)), node.request)
 
     def _absent(self, hit: int, rival: Rival) -> Cause:
         """An earlier request had the same prefix, and no node holds its KV."""
         name = quoted(rival.name)
+        if self.prefetch and rival.computed > hit and self.rivals.rank not in rival.ranks:
+            where = numbered("rank", sorted(rival.ranks))
+            text = (
+                f"{name} computed position {hit} on {where}, and it had not reached rank {self.rivals.rank}"
+            )
+            return Cause("not-fetched", text, other=rival.name)
         agree = f"{name} has the same first {count(rival.shared, 'token')}"
         if rival.name == self.rivals.request.request:
             agree = f"it had computed {count(rival.computed, 'position')} when it was preempted"

@@ -10,6 +10,7 @@ from kvscope.log.events import (
     Finish,
     Lookup,
     Name,
+    Pool,
     Request,
     Rollback,
     Store,
@@ -30,6 +31,7 @@ class Rival:
     token: int | None = None  # its first that differs
     computed: int = 0
     finished: bool = False
+    ranks: set[int] = field(default_factory=set)  # those that computed any of it
 
     @property
     def shared(self) -> int:
@@ -50,10 +52,11 @@ class Node:
 
 
 class Rivals:
-    """Compares everything in a log with one request's `tokens`."""
+    """Compares every request in a log, and the tree of one `rank`, with one request's `tokens`."""
 
-    def __init__(self, request: Request, tokens: list[int]) -> None:
-        self.request, self.tokens = request, tokens
+    def __init__(self, request: Request, tokens: list[int], rank: int) -> None:
+        self.request, self.tokens, self.rank = request, tokens, rank
+        self.layers: dict[str, set[int]] = {}  # by pool
         self.requests: dict[str | None, Rival] = {}
         self.nodes: dict[Name | None, Node] = {}
 
@@ -63,10 +66,14 @@ class Rivals:
                 length = event.size
                 rival.computed = max(rival.computed, event.start + length)
                 rival.earlier = True
+                rival.ranks.add(event.rank)
         elif isinstance(event, Append):
             self._extend(self.requests[event.request], event.tokens)
         elif isinstance(event, Store):
-            self._store(index, event)
+            if event.rank == self.rank:
+                self._store(index, event)
+        elif isinstance(event, Pool):
+            self.layers[event.pool] = set(event.layers)
         elif isinstance(event, Evict):
             if (node := self.nodes.get(event.node)) and node.pools.pop(event.pool, None) is not None:
                 node.evictions[event.pool] = index
@@ -88,6 +95,13 @@ class Rivals:
     def covering(self, position: int) -> list[Node]:
         """The nodes, in the tree or gone, that hold the right KV for `position`."""
         return [node for node in self.nodes.values() if node.start <= position < node.matched]
+
+    def lost_layers(self, node: Node) -> set[int]:
+        """The layers that a node had a copy of, and no longer has in any pool."""
+        had, has = (
+            {n for pool in pools for n in self.layers[pool]} for pools in (node.evictions, node.pools)
+        )
+        return had - has
 
     def _extend(self, rival: Rival, tokens: list[int]) -> None:
         if rival.common == rival.length:

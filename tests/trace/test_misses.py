@@ -1,5 +1,7 @@
 import pytest
 
+from kvscope.log.events import Note
+
 
 @pytest.fixture
 def cached(rec):
@@ -68,6 +70,31 @@ def test_the_eviction_of_the_last_copy_is_to_blame(cached):
     assert miss.cause == "evicted"
     assert 'evicted from cpu at step 2 to make room for "dave"' in miss.lines[0].text
     assert eviction in [line.index for line in miss.lines]
+
+
+def test_a_node_that_has_lost_some_of_its_layers(cached):
+    for pool in ("near", "far"):
+        cached.pool(pool, 4, 2, layers=[5, 7])
+        cached.store(2, pool, 0)
+    cached.evict(2, "near", "lru", by="carol")
+    assert admit(cached, [1, 2, 3, 4, 5], 2).cause == "unused"
+    cached.evict(2, "far", "lru", by="dave")
+    cached.store(2, "cpu", 0)
+    cached.evict(2, "gpu", "lru", by="erin")  # later, and not to blame
+    cached.lookup("bob", hits={"gpu": 2})
+    miss = cached.trace.why_miss("bob")
+    assert (miss.cause, miss.other) == ("evicted", "alice")
+    assert 'had lost layers 5 and 7, evicted from far at step 1 to make room for "dave"' in miss.lines[0].text
+    assert "erin" not in str(miss)
+
+
+@pytest.mark.parametrize(("end", "cause"), [("missing", "tokens"), ("timeout", "not-fetched")])
+def test_a_prefetch_is_to_blame_only_if_it_was_cut_short(cached, end, cause):
+    cached.emit(Note("prefetch", {"request": "bob", "length": 2, "end": end}))
+    miss = admit(cached, [1, 2, 9, 4, 5], 2)
+    assert miss.cause == cause
+    assert f"ended at position 2 ({end})" in str(miss)
+    assert 'position 2 is " dog"' in str(miss)
 
 
 def test_a_block_that_the_lookup_passed_over(cached):
