@@ -29,6 +29,14 @@ def check_run(engine, requests):
     assert engine.trace.findings == []
 
 
+def check_joined(trace):
+    """In a merged trace, every entry that was read has been followed back to its first write."""
+    report = trace.check()
+    assert report.findings == []
+    assert not list(trace.events("adopt"))
+    assert not [line for line in report.not_observed if line.startswith(("No digests", "Not compared"))]
+
+
 def notes(engine, *whats):
     return [event.value for _, event in engine.trace.events("note") if event.what in whats]
 

@@ -1,16 +1,21 @@
 """Whatever happens to a store, the result is a recorded miss and a right reply."""
 
+import errno
 import os
 import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 from storage.runs import ALICE, BOB, ask, check_run, ends, failed_puts, make, workers
 
+import kvscope
 from kvscope.engine.runner import Runner
+from kvscope.engine.storage.clocks import Clock
 from kvscope.engine.storage.stores import Folder
 
 
@@ -47,7 +52,124 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(tmp_path, name):
     damage(*((first, second) if damage is shutil.copyfile else (second, first)))
     engine, request = ask(tmp_path)
     assert (request.cached_tokens, ends(engine)) == (4, [reason])
-    assert ask(tmp_path)[1].cached_tokens == 12
+    miss = engine.trace.why_miss(request.name)
+    assert miss.cause == "not-fetched"
+    assert f"ended at position 4 ({reason})" in miss.lines[0].text
+    engine, request = ask(tmp_path)
+    assert (request.cached_tokens, engine.trace.why_miss(request.name).cause) == (12, "complete")
+
+
+@pytest.mark.parametrize(
+    "location", ["~no-such-user/kv", "a\0b", "mooncake:127.0.0.1:1", Path("mooncake://127.0.0.1:1")]
+)
+def test_a_mistyped_store_is_refused_and_creates_nothing(tmp_path, monkeypatch, location):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"^storage="):
+        make(location)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [("tempfile.mkstemp", errno.EROFS), ("os.replace", errno.ENOSPC)],
+    ids=["read-only", "full"],
+)
+def test_a_folder_that_cannot_be_written_still_serves(tmp_path, monkeypatch, call, code):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    ask(tmp_path)
+    before = set(tmp_path.iterdir())
+    monkeypatch.setattr(call, fail)
+    engine, request = ask(tmp_path)
+    assert request.cached_tokens == 12
+    assert failed_puts(engine) > 0
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_two_engines_at_once_on_one_folder(tmp_path):
+    def serve(engine):
+        with engine:
+            return engine.generate([ALICE, BOB, ALICE])
+
+    engines = [make(tmp_path, layout=layout, max_batch=1) for layout in ("NHD", "x-packed")]
+    with ThreadPoolExecutor(2) as threads:
+        for engine, requests in zip(engines, threads.map(serve, engines), strict=True):
+            check_run(engine, requests)
+            assert failed_puts(engine) == 0
+    assert kvscope.merge([engine.trace for engine in engines]).findings == []
+
+
+def interrupting(times):
+    """A clock that gets Ctrl-C when the engine first waits, and then opens its `gate`."""
+
+    class Interrupting(Clock):
+        left, gate = times, threading.Event()
+
+        def sleep(self, finished):
+            while self.left:
+                self.left -= 1
+                signal.raise_signal(signal.SIGINT)
+            self.gate.set()
+            super().sleep(finished)
+
+    return Interrupting
+
+
+def hold_back(monkeypatch, verb, gate):
+    real = getattr(Folder, verb)
+    monkeypatch.setattr(Folder, verb, lambda *args: gate.wait(60) and real(*args))
+
+
+def test_ctrl_c_during_a_prefetch_leaves_the_engine_usable(tmp_path, monkeypatch):
+    ask(tmp_path)
+    clock = interrupting(1)
+    hold_back(monkeypatch, "get", clock.gate)
+    with make(tmp_path, parts=[clock]) as engine:
+        request = engine.submit(ALICE)
+        with pytest.raises(KeyboardInterrupt):
+            engine.run()
+        engine.run()
+    check_run(engine, [request])
+    assert request.cached_tokens == 12
+
+
+def test_an_abort_during_a_prefetch_drops_its_gets(tmp_path, monkeypatch):
+    ask(tmp_path)
+    gate, keys, real = threading.Event(), [], Folder.get
+    monkeypatch.setattr(Folder, "get", lambda *args: keys.append(args[1]) or real(*args))
+    hold_back(monkeypatch, "get", gate)
+    with make(tmp_path) as engine:
+        engine.abort(engine.submit(ALICE))
+        gate.set()
+        (request,) = engine.generate(ALICE)
+    check_run(engine, [request])
+    assert (request.cached_tokens, ends(engine)) == (12, ["complete"])
+    assert len(keys) <= 1 + 3  # of the aborted request's three, only one that had begun
+
+
+def test_a_second_ctrl_c_during_the_puts_of_a_hand_off_leaks_no_block(tmp_path, monkeypatch):
+    clock = interrupting(2)
+    hold_back(monkeypatch, "put", clock.gate)
+    with make(tmp_path, parts=[clock], prefetch="best-effort") as engine, pytest.raises(KeyboardInterrupt):
+        engine.hand_off(ALICE)
+    assert engine.trace.findings == []
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_close_does_not_wait_again_for_a_call_that_was_given_up(tmp_path, monkeypatch):
+    gate = threading.Event()
+    hold_back(monkeypatch, "get", gate)
+    monkeypatch.setattr("kvscope.engine.storage.link._GRACE", 0)
+    engine, patience = make(tmp_path, storage_timeout=0.5), []
+    engine.generate(ALICE, max_tokens=1)
+    worker = engine.parts.storage.access.link._worker
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "join", patience.append)
+        engine.close()
+    gate.set()
+    worker.join()
+    assert patience == [0]
 
 
 def test_a_folder_that_vanishes_in_mid_run(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from checkpoints import make_checkpoint
 from engine.test_transformers import greedy
 from msgspec.structs import replace
-from storage.runs import ALICE, BOB, check_run, ends, make
+from storage.runs import ALICE, BOB, check_joined, check_run, ends, make
 
 import kvscope
 from kvscope.trace.merge import merge
@@ -54,9 +54,7 @@ def test_tokens_equal_transformers_across_processes_and_layouts(tell_prefill, tm
         assert [r.cached_tokens for r in requests] == [3, 16, 21]
         assert [r.tokens for r in requests] == [greedy(model, prompt, 9) for prompt in prompts]
         assert decode.trace.findings == []
-        report = merge([saved, decode.trace]).check()
-        assert report.findings == []
-        assert not [line for line in report.not_observed if "digest" in line or "adopted" in line]
+        check_joined(merge([saved, decode.trace]))
 
 
 def relay(storage, prompts, sampling=None, **options):
@@ -79,8 +77,8 @@ def test_every_prompt_arrives_whole(tmp_path, policy):
 
 
 def test_what_the_host_pool_has_no_room_for_is_computed_again(tmp_path):
-    _, (request,) = relay(tmp_path, ALICE, host_blocks=2)
-    assert request.cached_tokens == 8
+    decode, (request,) = relay(tmp_path, ALICE, host_blocks=2)
+    assert (request.cached_tokens, ends(decode)) == (8, ["host pool full"])
 
 
 def test_sampling_and_identity_carry_over(tmp_path):
@@ -101,6 +99,30 @@ def test_a_decode_run_can_be_repeated(tmp_path):
     again = kvscope.reproduce(decode.trace, storage=tmp_path)
     assert ends(again) == ends(decode) == ["complete"] * 2
     assert kvscope.cases.replies(again).different == []
+
+
+def test_a_ticket_from_another_model_is_refused(tmp_path):
+    make_checkpoint(tmp_path, "qwen3")
+    with make(tmp_path / "store", tmp_path) as prefill, make(tmp_path / "store") as decode:
+        (ticket,) = prefill.hand_off([1, 2, 3])
+        with pytest.raises(ValueError, match="from another model"):
+            decode.take_over(ticket)
+        assert not decode.busy
+
+
+def test_a_merged_trace_says_what_was_lost_on_the_way(tmp_path):
+    with make(tmp_path) as prefill, make(tmp_path) as decode:
+        (ticket,) = prefill.hand_off(ALICE, names=["alice"])
+        min(tmp_path.iterdir(), key=lambda path: path.stat().st_size).unlink()  # the partial block
+        decode.take_over(ticket)
+        decode.run()
+    trace = merge([prefill.trace, decode.trace])
+    miss = trace.why_miss("alice")
+    assert (miss.cause, miss.hit) == ("not-fetched", 12)
+    assert "computed position 12 on rank 0, and it had not reached rank 1" in str(miss)
+    assert "(missing)" in str(miss)
+    assert "preempted" not in str(miss)
+    assert "compute@0 writes position 11" in str(trace.why("alice", 11))
 
 
 def test_bad_tickets_and_engines_are_refused(tmp_path):

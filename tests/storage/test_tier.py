@@ -6,7 +6,7 @@ import threading
 import pytest
 from checkpoints import make_checkpoint
 from safetensors.torch import load_file, save_file
-from storage.runs import ALICE, BOB, ask, check_run, ends, make, notes, workers
+from storage.runs import ALICE, BOB, ask, check_joined, check_run, ends, make, notes, workers
 
 import kvscope
 from kvscope.engine.storage.clocks import Clock
@@ -29,10 +29,7 @@ def test_another_engine_hits_what_the_first_wrote(tmp_path, device, dtype):
     assert (request.cached_tokens, hits(second)) == (12, [{"storage": 12}])
     assert len(list(second.trace.events("adopt"))) == 3
 
-    both = merge([second.trace, first.trace])
-    assert both.findings == []
-    assert not list(both.events("adopt"))
-    assert not [line for line in both.check().not_observed if "digest" in line]
+    check_joined(merge([second.trace, first.trace]))
 
 
 def test_an_engine_fetches_what_it_has_itself_evicted(tmp_path):

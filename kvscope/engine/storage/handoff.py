@@ -25,6 +25,7 @@ class Ticket(msgspec.Struct, frozen=True):
     first_token: int
     identity: dict[str, Any]
     sampling: Sampling
+    model: str  # its fingerprint: to another model, the tokens may mean something else
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -58,18 +59,21 @@ def hand_off(
             r.tokens[0],
             r.identity,
             msgspec.structs.replace(r.sampling, max_tokens=max_tokens),
+            storage.access.keys.model,
         )
         for name, r in zip(given, requests, strict=True)
     ]
 
 
 def take_over(engine: Engine, ticket: Ticket | str | bytes) -> Request:
-    _storage(engine)
+    storage = _storage(engine)
     if not isinstance(ticket, Ticket):
         try:
             ticket = msgspec.json.decode(ticket, type=Ticket)
         except (msgspec.DecodeError, TypeError) as error:
             raise ValueError(f"this is not a ticket from hand_off: {error}") from None
+    if ticket.model != storage.access.keys.model:
+        raise ValueError(f"the ticket is from another model than {engine.model.name!r}")
     if not 0 <= ticket.first_token < engine.model.network.vocab_size:
         raise ValueError(f"the ticket's token {ticket.first_token} is outside the model's vocabulary")
     with engine._operation():

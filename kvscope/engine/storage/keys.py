@@ -14,7 +14,8 @@ class Keys:
     """Keys form a chain from a root, so each covers every token before its own."""
 
     def __init__(self, model: str, layers: list[int], settings: Settings) -> None:
-        self._namespace = _hash(fingerprint(model), layers, settings.dtype, settings.block_size)
+        self.model = fingerprint(model)
+        self._namespace = _hash(self.model, layers, settings.dtype, settings.block_size)
         self._known: dict[int, str] = {}  # by node id
         self._limit = 2 * (settings.device_blocks + settings.host_blocks)
 

@@ -16,6 +16,7 @@ UNREACHABLE = "unreachable"
 # A dead server can take seconds to fail each call. After such a call, the store is left alone for a while.
 _SLOW_FAILURE = 0.25  # seconds
 _REST = 5  # times as long as the call took
+_GRACE = 0.5  # seconds
 
 
 @dataclass(eq=False)
@@ -64,7 +65,8 @@ class _Worker(Thread):
         self.jobs.put(None)
         self.store.close()
         if current_thread() is not self:  # garbage is collected on any thread
-            self.join(patience)
+            # A call that has used up its patience gets only the time to notice that the store is closed.
+            self.join(min(patience, max(_GRACE, self.busy_since + patience - monotonic())))
 
 
 class Link:

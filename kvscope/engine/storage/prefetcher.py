@@ -14,6 +14,8 @@ from kvscope.engine.storage.link import UNREACHABLE, Job
 from kvscope.engine.tree import Node, Tokens
 from kvscope.log.events import CACHE
 
+HOST_FULL = "host pool full"
+
 
 class Get(NamedTuple):
     tokens: Tokens
@@ -26,6 +28,7 @@ class Prefetch:
     start: int  # what comes before this position was cached when it began
     gets: list[Get]
     deadline: float
+    end: str  # why no more follow, if every get succeeds
 
 
 class Progress(NamedTuple):
@@ -63,14 +66,16 @@ class Prefetcher:
         start = len(nodes) * size
         key = access.keys.of(nodes[-1], size) if nodes else access.keys.root(self.manager.key(request))
         gets: list[Get] = []
-        for first in range(start, end, size)[: self.settings.host_blocks]:
+        firsts = range(start, end, size)
+        for first in firsts[: self.settings.host_blocks]:
             tokens = tuple(request.prompt[first : first + size])
             key = access.keys.child(key, tokens)
             previous = gets[-1].job if gets else None
             call = partial(read_entry, key=key, size=access.connector.size(len(tokens)))
             gets.append(Get(tokens, first + len(tokens), access.link.submit(call, previous, needs=previous)))
         patience = {"wait": inf, "best-effort": -inf, "timeout": self.settings.prefetch_timeout}
-        prefetch = Prefetch(start, gets, access.link.clock.now() + patience[self.settings.prefetch])
+        deadline = access.link.clock.now() + patience[self.settings.prefetch]
+        prefetch = Prefetch(start, gets, deadline, "complete" if len(gets) == len(firsts) else HOST_FULL)
         self.pending[request] = prefetch
         return prefetch
 
@@ -81,7 +86,7 @@ class Prefetcher:
         if prefetch is None or prefetch.start > cached:  # what it built on has been evicted
             prefetch = self.start(request)
         fetched: list[tuple[Get, Entry]] = []
-        end: str | None = "complete"
+        end: str | None = prefetch.end
         for get in prefetch.gets:
             if get.stop <= cached:
                 continue
@@ -108,7 +113,7 @@ class Prefetcher:
         stem = [node.blocks[HOST] for node in progress.nodes if DEVICE not in node.blocks] if wanted else []
         host.hold(stem, request.name)
         tiers.evict(tiers.victims(host, max(0, len(wanted) - len(host.free))), host, request)
-        end = "host pool full" if len(wanted) > len(host.free) else progress.end
+        end = HOST_FULL if len(wanted) > len(host.free) else progress.end
         wanted = wanted[: len(host.free)]
         taken = wanted[-1][0].stop if wanted else progress.cached
         access.journal.note("prefetch", request=request.name, cached=progress.cached, length=taken, end=end)

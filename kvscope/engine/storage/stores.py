@@ -25,11 +25,12 @@ class Folder:
     """A file an entry, readable by its owner alone."""
 
     def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser().absolute()
         try:
+            self.path = Path(path).expanduser().absolute()
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"storage={path!r} cannot be used as a folder: {error.strerror}") from None
+        except (OSError, RuntimeError, ValueError) as error:  # also an unknown ~user, or a null byte
+            reason = getattr(error, "strerror", error)
+            raise ValueError(f"storage={path!r} cannot be used as a folder: {reason}") from None
 
     def put(self, key: str, data: bytes) -> None:
         # No fsync: what a power cut leaves of an entry fails its checksum.
@@ -65,10 +66,10 @@ class Folder:
 
 
 def open_store(location: str) -> Store:
-    scheme, is_url, _ = location.partition("://")
-    if not is_url:
-        return Folder(location)
-    if scheme != "mooncake":
+    # A mistyped URL, or one that went through `Path`, must not become a folder of that name.
+    if not location.startswith("mooncake:"):
+        if "://" not in location:
+            return Folder(location)
         raise ValueError(f"storage={location!r} is neither a folder nor mooncake://127.0.0.1:PORT")
     from kvscope.engine.storage.mooncake import Mooncake
 

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from kvscope.engine.blocks import HOST
 from kvscope.engine.request import Request
@@ -50,9 +50,10 @@ class Writer:
         count = min(count, len(self))
         while len(self.started) < count:
             self._start()
-        over = [self.started.popleft() for _ in range(count)]
-        for _, job in over:
+        for _, job in islice(self.started, count):
             self.access.link.wait(job)
+        # Only now: an interrupt during the wait must leave them to be released later.
+        over = [self.started.popleft() for _ in range(count)]
         if over:
             self.access.journal.note(what, count=count, failed=sum(bool(job.failure) for _, job in over))
             self.host.release([write.block for write, _ in over], STORAGE)
