@@ -34,13 +34,19 @@ class OwnCapacity(AgreedTiers):
 
 
 def conversations() -> dict[str, str]:
-    """Three clients, three rounds. Each turn repeats the conversation so far, as a chat does."""
-    secrets = {"alice": "red fox", "bob": "blue owl", "carol": "shy yak"}
+    """Five clients, three rounds. Each turn repeats the conversation so far, as a chat does."""
+    secrets = {
+        "alice": "red fox",
+        "bob": "blue owl",
+        "carol": "shy yak",
+        "dave": "gold cat",
+        "erin": "wild crab",
+    }
     turns = {
-        name: secret_prompt(name, secret, system=language.SYSTEM[2 * number : 2 * number + 2])
+        name: secret_prompt(name, secret, system=language.SYSTEM[number : number + 2])
         for number, (name, secret) in enumerate(secrets.items())
     }
-    prompts = {}
+    prompts: dict[str, str] = {}
     for number in (1, 2, 3):
         prompts |= {f"{name}-{number}": prompt for name, prompt in turns.items()}
         # Whoever spoke last comes first, and runs from the device while the next one's prefetch times out.
@@ -83,7 +89,7 @@ CASE = Case(
         "prefetch": "timeout",
         # Both count steps, so that the seed alone decides which stage is late.
         "prefetch_timeout": 3,
-        "storage_latency": 0.6,
+        "storage_latency": 0.7,
     },
     variants={
         "broken": Variant(

@@ -178,7 +178,7 @@ class Pipeline:
 
     def _crash(self, failures: dict[int, Failure | str]) -> NoReturn:
         for rank, failure in failures.items():
-            if isinstance(failure, str):
+            if isinstance(failure, str) and self._opened:  # before that, a file may be an earlier run's
                 note_death(self._logs, rank, failure)
         self._end()
         causes = [rank for rank, one in failures.items() if isinstance(one, str) or not one.secondary]
