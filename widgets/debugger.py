@@ -54,7 +54,7 @@ class Debugger(anywidget.AnyWidget):
         self._feed = Feed(trace.log)
         self._selections = Selections(trace.log)
         self._panes: dict[str, Pane] = {}
-        self._lock = threading.RLock()  # Jupyter may deliver clicks on another thread while a cell runs
+        self._lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
         self._total = 0
         self._followed: int | None = None
         self._credit, self._credited = BURST, perf_counter()
@@ -62,9 +62,7 @@ class Debugger(anywidget.AnyWidget):
         self._outputs = Outputs(self.key)
         self.refresh()
         self.on_msg(self._on_message)
-        live.watchers.add(self)
-        if shell := get_ipython():
-            shell.events.register("post_run_cell", self._after_cell)
+        self._follow(True)
 
     blocks = property(lambda self: self._pane("blocks"))
     strides = property(lambda self: self._pane("strides"))
@@ -139,11 +137,9 @@ class Debugger(anywidget.AnyWidget):
 
     def close(self) -> None:
         """Let go of the engine and the kernel. The output still steps through what it holds."""
-        if self in live.watchers:
+        if self.comm is not None:
             self.save()
-            live.watchers.discard(self)
-            if shell := get_ipython():
-                shell.events.unregister("post_run_cell", self._after_cell)
+            self._follow(False)
             for pane in self._panes.values():
                 pane.close()
             self._engine, self._kept = lambda: None, None
@@ -153,6 +149,7 @@ class Debugger(anywidget.AnyWidget):
         return f"<kvscope view at event {self.cursor} of {self._total}: {self.sentence}>"
 
     def _ipython_display_(self) -> None:
+        self._follow(True)
         self.refresh()
         self._outputs.show(self._saved(), repr(self), self._pane(""))
 
@@ -210,13 +207,20 @@ class Debugger(anywidget.AnyWidget):
     def _saved(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("_window", "_tail", "_status", "cursor", "selection")}
 
+    def _follow(self, on: bool) -> None:
+        if on != (self in live.watchers):
+            (live.watchers.add if on else live.watchers.discard)(self)
+            if shell := get_ipython():
+                (shell.events.register if on else shell.events.unregister)("post_run_cell", self._after_cell)
+
     def _after_cell(self, result: Any) -> None:
-        # Jupyter keeps every widget for ever. Running our cell again must not pile up engines behind them.
+        # Jupyter keeps every widget for ever. Running our cell again must not pile up live views.
         cell = getattr(getattr(result, "info", None), "cell_id", None)
         if self._cell is None:
             self._cell = cell or ""
         elif cell == self._cell:
             self._kept = None
+            return self._follow(False)
         self.refresh()
         pause = getattr(result, "error_in_exec", None)
         if isinstance(pause, Paused) and any(point is pause.hit.breakpoint for point in self.breakpoints):

@@ -111,16 +111,19 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
     return "The log notes the text of new tokens."
 
 
+def _blocks(pool: str, blocks: list[int]) -> str:
+    return numbered(f"{pool} block", blocks) if blocks else f"no valid slot of the {pool} pool"
+
+
 def _access(event: ev.Access, change: Change, state: State) -> str:
-    length = event.size
-    blocks = change.touched[0][1]
-    where = numbered(f"{event.pool} block", blocks)
+    length, where = event.size, _blocks(event.pool, change.touched[0][1])
     layers = f" in {numbered('layer', event.layers)}" if event.layers else ""
     if event.request is None:
         rows = count(length, "padding row")
-        if not blocks:
+        if set(event.slots or ()) == {-1}:
             return f"The batch has {rows} to fill its fixed size; slot -1 tells the kernel to skip padding."
-        return f"The batch's {rows} {'write to' if isinstance(event, ev.Write) else 'read'} {where}{layers}."
+        verb = "written to" if isinstance(event, ev.Write) else "read from"
+        return f"The batch has {rows}, {verb} {where}{layers}."
     span = positions(event.start, length)
     if isinstance(event, ev.Read):
         return f"Attention for {event.request} reads {span} from {where}{layers}."
@@ -131,6 +134,8 @@ def _access(event: ev.Access, change: Change, state: State) -> str:
 
 
 def _ownership(event: ev.Ownership, state: State) -> str:
+    if not event.blocks:
+        return f"This {event.op} line for {event.holder} names no block, so nothing changes."
     blocks = numbered(f"{event.pool} block", sorted(event.blocks))
     them = "it" if len(event.blocks) == 1 else "them"
     holder = "The cache" if event.holder == CACHE else event.holder
@@ -160,7 +165,7 @@ def _copy(event: ev.Copy, change: Change, state: State) -> str:
     filled = [state.blocks[event.dst].get(number) for number in targets[:12]]
     text = "".join(state.text(block.tokens) for block in filled if block)
     what = f"the KV of {quote(text, 32)}" if text else count(len(event.src_slots), "slot")
-    route = f"from {numbered(f'{event.src} block', sources)} to {numbered(f'{event.dst} block', targets)}"
+    route = f"from {_blocks(event.src, sources)} to {_blocks(event.dst, targets)}"
     verb = "is copied" if event.stream is None else "is queued to move"
     why = ", " + why.format(request=event.request or "a request") if why else ""
     return f"{title}: {what} {verb} {route}{why}."

@@ -4,6 +4,7 @@ This describes; it does not judge. It takes any valid log, however wrong the eng
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
@@ -13,6 +14,7 @@ from msgspec import Struct
 
 from kvscope.analysis.ordering import Ordering, lane_of
 from kvscope.analysis.tables import Tables, splice
+from kvscope.analysis.words import mend
 from kvscope.log import events as ev
 from kvscope.log.events import CACHE, Name
 
@@ -99,11 +101,11 @@ class State(Struct):
     ordering: Ordering = msgspec.field(default_factory=Ordering)
     explicit_tables: bool = False
 
-    def piece(self, token: int | None) -> str:
-        return "" if token is None else self.vocab.get(token, f" {token}")
+    def pieces(self, tokens: Sequence[int | None]) -> list[str]:
+        return mend(["" if token is None else self.vocab.get(token, f" {token}") for token in tokens])
 
-    def text(self, tokens: list[int] | list[int | None]) -> str:
-        return "".join(map(self.piece, tokens))
+    def text(self, tokens: Sequence[int | None]) -> str:
+        return "".join(self.pieces(tokens))
 
     def apply(self, event: ev.Event) -> Change:
         change = Change()
@@ -150,6 +152,7 @@ class State(Struct):
         match event:
             case ev.Append():
                 request.tokens += event.tokens
+                self._name_early_writes(event.request, len(event.tokens), change)
             case ev.Rollback():
                 del request.tokens[event.length :]
                 request.computed = min(request.computed, event.length)
@@ -161,6 +164,16 @@ class State(Struct):
             case ev.Lookup():
                 request.status, request.computed = "running", sum(event.hits.values())
                 request.lookups[event.rank] = event
+
+    def _name_early_writes(self, name: str, appended: int, change: Change) -> None:
+        """A position may be written before its token is known."""
+        request = self.requests[name]
+        for position in range(len(request.tokens) - appended, min(len(request.tokens), request.computed)):
+            for pool, table in request.tables.items():
+                index, offset = divmod(position, size := self.pools[pool].block_size)
+                if index < len(table):
+                    self._fill(pool, table[index] * size + offset, request.tokens[position], name, position)
+                    change.touched.append((pool, self._blocks_of(pool, [table[index] * size])))
 
     def _ownership(self, event: ev.Ownership, change: Change) -> None:
         blocks = self.blocks[event.pool]

@@ -1,6 +1,8 @@
 """Small pieces of English that sentences and reports share."""
 
+import codecs
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,3 +45,14 @@ def positions(start: int, length: int) -> str:
     if length < 2:
         return f"position {start}" if length else "no positions"
     return f"positions {start}-{start + length - 1}"
+
+
+def mend(pieces: list[str]) -> list[str]:
+    r"""Tokens' texts, with a character that is split over several (as \xe6 and so on) put in the last."""
+    if not any("\\x" in piece for piece in pieces):
+        return pieces
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    raw = [
+        re.sub(rb"\\x([89a-f][0-9a-f])", lambda m: bytes([int(m[1], 16)]), piece.encode()) for piece in pieces
+    ]
+    return [decoder.decode(data, final=i == len(raw)) for i, data in enumerate(raw, 1)]

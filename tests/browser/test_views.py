@@ -92,15 +92,33 @@ def test_driving_a_live_engine(lab):
     assert lab.run(3).locator(".jp-OutputArea").inner_text().count("KeyError: 'shown once'") == 1
 
 
+def test_stepping_back_holds_while_a_long_cell_runs(lab):
+    lab.new(
+        "long.ipynb",
+        "import kvscope, pathlib, time\nrec = kvscope.Recorder()\n"
+        "for _ in range(10): rec.record('e')\nview = kvscope.debug(rec)\ndisplay(view)\n"
+        "while not pathlib.Path('more').exists(): time.sleep(0.05)\n"
+        "for _ in range(20000): rec.record('e')",
+        "print(view.cursor)",
+    )
+    view = View(lab.run(0, wait=False))
+    view.press("ArrowLeft")
+    (lab.folder / "more").touch()
+    expect(view(".kv-where")).to_have_text("event 8 of 20,009")
+    expect(lab.run(1).locator(".jp-OutputArea-output")).to_have_text("8")
+    assert view.cursor == 8
+
+
 def test_running_a_cell_again_frees_its_old_engine(lab):
     lab.new(
         "again.ipynb",
         "import gc, kvscope\nkvscope.debug(kvscope.Engine())",
-        "gc.collect()\nprint(sum(type(thing) is kvscope.Engine for thing in gc.get_objects()))",
+        "gc.collect()\nprint(sum(type(thing) is kvscope.Engine for thing in gc.get_objects()))\n"
+        "print(len(kvscope.live.watchers))",
     )
     for _ in range(3):
         lab.run(0)
-    expect(lab.run(1).locator(".jp-OutputArea-output")).to_have_text("1")
+    expect(lab.run(1).locator(".jp-OutputArea-output")).to_have_text("1\n1")
     expect(View(lab.cell(0))(".kv-source")).to_contain_text("live engine")
 
 
@@ -124,7 +142,7 @@ def test_a_large_log_with_hostile_names(lab):
         {"op": "read", "pool": "gpu", "slots": [160000], "request": HOSTILE, "start": 0, "at": HOSTILE},
     ]
     (lab.folder / "big.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    lab.new("big.ipynb", 'import kvscope\nkvscope.debug("big.jsonl")')
+    lab.new("big.ipynb", 'import kvscope\nview = kvscope.debug("big.jsonl")\nview', "view.cursor = 100")
     view = View(lab.run(0))
     assert view.totals("gpu") == {"free": 111072, "held": 20000, "cached": 0, "in flight": 0}
     expect(view("[data-pane=strides]")).to_contain_text("no layout")
@@ -138,6 +156,13 @@ def test_a_large_log_with_hostile_names(lab):
     view.press("Home")  # far outside the window that the browser holds
     expect(view.root).to_have_attribute("data-cursor", "0")
     assert view.totals("gpu")["free"] == 131072
+    view.press("End")
+    expect(view.event).to_contain_text("Attention for")
+    view.press("Shift+Enter")  # still the notebook's: it runs this cell again, and selects the next
+    expect(lab.cell(0).locator(".jp-InputPrompt")).to_have_text("[2]:")
+    lab.run(1)
+    view.root.scroll_into_view_if_needed()
+    expect(view.root).to_have_attribute("data-cursor", "100")
     view.press("End")
     expect(view.event).to_contain_text("Attention for")
     light = view.root.evaluate("(root) => getComputedStyle(root).backgroundColor")

@@ -174,3 +174,22 @@ def test_a_closed_view_lets_go_of_its_engine(engine):
     cursor = view.cursor
     engine.run()
     assert (view.engine, view.cursor) == (None, cursor)
+
+
+def test_characters_that_span_tokens_are_shown_whole(engine):
+    engine.submit("Say 日本語", max_tokens=1)
+    assert kvscope.debug(engine).sentence.endswith("“Say 日本語”")
+
+
+def test_odd_logs_are_told_as_they_are():
+    rec = kvscope.Recorder()
+    view = kvscope.debug(rec)
+    rec.pool("gpu", blocks=4, block_size=2)
+    rec.write("gpu", slots=[99])
+    assert view.sentence == "The batch has 1 padding row, written to no valid slot of the gpu pool."
+    rec.request("a", tokens=[7])
+    rec.alloc("gpu", blocks=[1], holder="a")
+    rec.write("gpu", slots=[2, 3], request="a", start=0)
+    rec.append("a", tokens=[8])
+    view.refresh()
+    assert rows_in_browser(view)["blocks/gpu", 1]["pieces"] == [" 7", " 8"]

@@ -52,8 +52,7 @@ function mount(host, store, pane, withControls = true) {
   const elements = (parts) => parts.map((part) => part.element);
   const root = h(
     "div",
-    // Without this, JupyterLab takes keys typed here for its own: "d d" would delete the cell.
-    { class: "kvscope", tabindex: 0, "data-lm-suppress-shortcuts": "true", "aria-label": "kvscope debugger" },
+    { class: "kvscope", tabindex: 0, "aria-label": "kvscope debugger" },
     elements(above),
     h("div", { class: "kv-panes" }, elements(panes)),
     elements(below),
@@ -70,7 +69,7 @@ function mount(host, store, pane, withControls = true) {
     root.dataset.cursor = store.loaded ? store.cursor : "";
   }
   // Notebooks detach outputs and bring them back, so listen only while on show.
-  const theme = new MutationObserver(draw);
+  const theme = new MutationObserver(() => store.redraw());
   const stop = () => {
     store.listeners.delete(draw);
     theme.disconnect();

@@ -79,8 +79,8 @@ export function blocksPane(store, tools) {
   const grids = new Map();
   put(
     tools,
-    h("span", { class: "kv-key", "data-mark": "changed" }, "changed"),
-    h("span", { class: "kv-key", "data-mark": "read" }, "read"),
+    h("span", { class: "kv-muted" }, h("span", { class: "kv-key", "data-mark": "changed" }), " changed"),
+    h("span", { class: "kv-muted" }, h("span", { class: "kv-key", "data-mark": "read" }), " read"),
     h("span", { class: "kv-muted" }, "×n references"),
   );
 

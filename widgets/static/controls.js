@@ -78,10 +78,19 @@ const KEYS = {
   Escape: "clear",
 };
 
+const forNotebook = (event) =>
+  event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
+
+// JupyterLab must not take plain keys typed here for its own, or "d d" would delete the cell. Saving and
+// running must still work, so the attribute that stops it is set key by key, before JupyterLab looks.
+globalThis.kvscopeKeys ??= (event) =>
+  event.target.closest?.(".kvscope")?.toggleAttribute("data-lm-suppress-shortcuts", !forNotebook(event));
+window.addEventListener("keydown", globalThis.kvscopeKeys, true);
+
 export function listenForKeys(root, store) {
   const run = commands(store);
   root.addEventListener("keydown", (event) => {
-    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    if (forNotebook(event)) return;
     event.stopPropagation();
     const typing = event.target.matches("input:not([type=range]), select");
     const name = KEYS[(event.shiftKey ? "Shift+" : "") + event.key];
@@ -160,7 +169,13 @@ export function controls(store) {
     stepLine.classList.toggle("kv-lead", store.grain === "step");
     eventLine.classList.toggle("kv-lead", store.grain === "event");
     eventLine.classList.toggle("kv-notice", Boolean(store.notice));
-    if (store.notice) put(eventLine, h("b", null, "Note"), h("span", null, store.notice));
+    if (store.wanted !== undefined)
+      put(
+        eventLine,
+        h("b", null, "Note"),
+        h("span", null, `Waiting for the kernel to send event ${number(store.wanted)}…`),
+      );
+    else if (store.notice) put(eventLine, h("b", null, "Note"), h("span", null, store.notice));
     else if (!frame)
       put(eventLine, h("b"), h("span", null, store.loaded ? "Nothing has been recorded yet." : "Loading…"));
     else

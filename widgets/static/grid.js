@@ -34,12 +34,18 @@ function cell(store, pool, block, focus, mark, mine) {
     ),
     h(
       "span",
-      { class: "kv-cell-text" },
-      row?.pieces.map((piece, offset) =>
-        h(
-          "span",
-          { "data-offset": offset, class: selected && focus.offset === offset && "kv-token" },
-          visible(piece),
+      // If not all fits, a block that is still filling shows its newest tokens.
+      { class: ["kv-cell-text", row?.filled < store.table("pools").get(pool).blockSize && "kv-filling"] },
+      row?.flight === "out" && !row.filled && h("i", null, "old KV is leaving"),
+      h(
+        "span",
+        null,
+        row?.pieces.map((piece, offset) =>
+          h(
+            "span",
+            { "data-offset": offset, class: selected && focus.offset === offset && "kv-token" },
+            visible(piece),
+          ),
         ),
       ),
     ),
@@ -141,7 +147,7 @@ export function poolGrid(store, pool) {
     span,
     pan,
   );
-  const cells = h("div", { class: "kv-cells" });
+  const cells = h("div", { class: ["kv-cells", blockSize > 4 && "kv-wordy"] });
   const canvas = h("canvas", {
     role: "img",
     onclick: (event) => store.select({ pool, block: under(event) }),

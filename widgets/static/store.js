@@ -16,7 +16,10 @@ class Store {
   loaded = false;
   version = 0; // counts changes to rows and selection, for panes that cache
   listeners = new Set();
-  #texts = {};
+  wanted; // an event that the kernel has yet to send
+  #atEnd = true;
+  #offer = {}; // the latest window and tail
+  #held; // the window that the frames came from
   #queue = Promise.resolve();
   #scheduled = false;
 
@@ -48,27 +51,22 @@ class Store {
   /** Take in state from the kernel or the saved notebook, in the order given. `cursor` may be absent. */
   receive({ _window, _tail, _status, cursor, selection }) {
     return this.after(async () => {
-      const whole = _window && _window !== this.#texts.window && (await unpack(_window));
-      const tail = _tail && (whole || _tail !== this.#texts.tail) && (await unpack(_tail));
-      const [before, atEnd] = [this.cursor, !this.loaded || this.cursor >= this.status.total - 1];
-      this.#texts = { window: _window, tail: _tail };
-      if (whole) {
-        this.#reset(whole.first);
-        for (const patch of whole.base) this.#patch(patch);
-        this.#extend(whole);
-      }
-      if (tail) this.#extend(tail);
+      if (!_window) return;
+      const offer = { ...this.#offer, _window, _tail };
+      if (_window !== this.#offer._window) offer.whole = await unpack(_window);
+      if (_tail !== this.#offer._tail) offer.tail = _tail && (await unpack(_tail));
+      this.#offer = offer;
       this.status = { ...this.status, ..._status };
       this.selection = selection ?? this.selection;
       // A running engine drags the cursor along, but not away from someone who has stepped back.
       const following = cursor === _status.followed;
-      const moved = cursor !== undefined && cursor !== before && (atEnd || !following);
-      if (moved) this.grain = following ? "step" : "event";
-      if (moved || (this.wanted >= this.first && this.wanted <= this.last)) {
-        this.#seek(moved ? cursor : this.wanted);
-        this.wanted = undefined;
-      } else this.#seek(before);
-      this.loaded = this.#texts.window !== "";
+      if (cursor >= 0 && (this.#atEnd || !following)) {
+        if (cursor !== this.cursor) Object.assign(this, { grain: following ? "step" : "event", notice: "" });
+        this.wanted = cursor;
+        this.#atEnd = cursor >= this.status.total - 1;
+      }
+      this.#settle();
+      this.loaded = true;
       this.changed();
     });
   }
@@ -81,13 +79,16 @@ class Store {
 
   moveTo(index, grain = "event") {
     index = clamp(index, 0, this.status.total - 1);
-    const held = index >= this.first && index <= this.last;
-    this.grain = grain;
-    this.notice =
-      held || this.link ? "" : "That is outside the saved range. Run the cell again to see all events.";
-    this.wanted = held ? undefined : index;
-    if (held || !this.link) this.#seek(index);
-    this.link?.share({ cursor: index });
+    this.#atEnd = index === this.status.total - 1;
+    Object.assign(this, { wanted: index, grain, notice: "" });
+    this.#settle();
+    if (this.wanted !== undefined && !this.link) {
+      this.#seek(index);
+      this.wanted = undefined;
+      this.notice = "That is outside the saved range. Run the cell again to see all events.";
+    }
+    // A busy kernel may hear this much later, when the end is elsewhere.
+    this.link?.share({ cursor: this.#atEnd ? -1 : index });
     this.changed();
   }
 
@@ -104,6 +105,7 @@ class Store {
 
   /** The index one event, or one step's end, away from the cursor. It may lie outside the window. */
   neighbour(direction, grain) {
+    if (!this.summaries.size) grain = "event"; // a log need not have steps
     const stops = (i) =>
       grain === "event"
         ? !this.frame(i).silent
@@ -135,6 +137,27 @@ class Store {
       this.#scheduled = false;
       for (const listener of this.listeners) listener();
     });
+  }
+
+  /** Go where the cursor is wanted, once frames for it are here. A window without that event can wait. */
+  #settle() {
+    const { whole, tail } = this.#offer;
+    if (!whole) return;
+    const target = this.#atEnd ? this.status.total - 1 : (this.wanted ?? this.cursor);
+    const part = tail || whole;
+    if (
+      whole !== this.#held &&
+      (!this.#held || (target >= whole.first && target < part.first + part.frames.length))
+    ) {
+      this.#held = whole;
+      this.#reset(whole.first);
+      for (const patch of whole.base) this.#patch(patch);
+      this.#extend(whole);
+    }
+    if (tail && whole === this.#held) this.#extend(tail);
+    const here = target <= this.last && (target >= this.first || target < 0);
+    if (here) this.#seek(target);
+    this.wanted = here ? undefined : target;
   }
 
   #reset(first) {

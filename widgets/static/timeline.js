@@ -1,5 +1,5 @@
 // The timeline pane: a lane for the host and each stream, in issue order or in measured time.
-import { h, svg, put, button, choice, clamp, draggable, empty } from "./dom.js";
+import { h, svg, put, button, choice, clamp, draggable, empty, number } from "./dom.js";
 import { focusOf, touches } from "./focus.js";
 import { measure } from "./lanes.js";
 
@@ -213,7 +213,7 @@ export function timelinePane(store, tools) {
       ),
     );
     const seen = (room() / view.scale) * 1e3;
-    const scale = `${seen.toPrecision(3)} ms across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
+    const scale = `${number(Number(seen.toPrecision(3)))} ms across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
     return put(
       legend,
       [
