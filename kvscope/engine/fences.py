@@ -22,18 +22,25 @@ class Fences:
         """Blocks change owners and nodes change blocks, so only the physical place is a safe key."""
         return place
 
-    def wait(self, stream: str, reads: Iterable[Place], writes: Iterable[Place]) -> None:
-        """A read follows the last write. A write follows that, and every read since."""
-        hazards: list[Event | None] = [self.last_write.get(self.key(place)) for place in reads]
+    def hazards(self, reads: Iterable[Place], writes: Iterable[Place]) -> list[Event]:
+        """Each stream's latest event that is in the way, and that the host has not seen done.
+
+        A read follows the last write. A write follows that, and every read since.
+        """
+        found: list[Event | None] = [self.last_write.get(self.key(place)) for place in reads]
         for key in map(self.key, writes):
-            hazards.append(self.last_write.get(key))
-            hazards.extend(self.last_reads.get(key, {}).values())
+            found.append(self.last_write.get(key))
+            found.extend(self.last_reads.get(key, {}).values())
         latest: dict[str, Event] = {}
-        for event in hazards:
-            if event and event.stream != stream and event.number >= latest.get(event.stream, event).number:
+        for event in found:
+            if event and event.number >= latest.get(event.stream, event).number:
                 latest[event.stream] = event
-        for event in filter(self.streams.pending, latest.values()):
-            self.streams.wait(stream, event)
+        return list(filter(self.streams.pending, latest.values()))
+
+    def wait(self, stream: str, reads: Iterable[Place], writes: Iterable[Place]) -> None:
+        for event in self.hazards(reads, writes):
+            if event.stream != stream:
+                self.streams.wait(stream, event)
 
     def record(self, stream: str, reads: Iterable[Place], writes: Iterable[Place]) -> None:
         event = self.streams.record(stream)

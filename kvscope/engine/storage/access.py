@@ -26,11 +26,8 @@ class Access:
 
     def hazards(self, block: int, *, writing: bool) -> list[Event]:
         """The copies that the host has yet to see done before it may touch a host block."""
-        key = self.fences.key((HOST, block))
-        found = [self.fences.last_write.get(key)]
-        if writing:
-            found += self.fences.last_reads.get(key, {}).values()
-        return [event for event in found if event and self.fences.streams.pending(event)]
+        places = [(HOST, block)]
+        return self.fences.hazards(places, places if writing else [])
 
     def wait(self, hazards: list[Event]) -> None:
         streams = self.fences.streams
