@@ -65,6 +65,12 @@ def test_two_stages_give_the_tokens_of_transformers(pair, tmp_path, family, tied
     assert {what for what, _ in decisions(trace, 1)} == kinds
 
 
+def test_a_model_with_windows_is_refused(pair, tmp_path):
+    make_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1)
+    with pytest.raises(ValueError, match="a pipeline does not support sliding-window layers"):
+        kvscope.Pipeline(tmp_path, ranks=pair)
+
+
 def test_a_stage_reads_only_its_own_weights():
     def read(layers):
         weights = read_weights([builtin.WEIGHTS], builtin.ARCHITECTURE, "cpu", torch.float32, layers)
