@@ -256,4 +256,4 @@ def debug(source: Any) -> Debugger:
     trace = getattr(source, "trace", source)
     if not isinstance(trace, Trace):
         raise TypeError(f"debug takes an engine, a recorder, a trace or a path, not {type(source).__name__}")
-    return Debugger(trace, source if hasattr(source, "submit") else None)
+    return Debugger(trace, source if hasattr(source, "breakpoints") else None)

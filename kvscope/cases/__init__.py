@@ -11,7 +11,7 @@ from kvscope.cases.diffs import Diff, compare
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import language
 from kvscope.engine.models.builtin import WordTokenizer
-from kvscope.engine.models.model import BUILTIN
+from kvscope.engine.models.model import BUILTINS
 from kvscope.engine.replies import SideBySide, reply_tokens
 from kvscope.log import events
 from kvscope.trace import Trace
@@ -64,7 +64,7 @@ def replies(run: Trace | Engine) -> SideBySide:
     """What the built-in model said to each request, next to what its prompt calls for."""
     trace = run.trace if isinstance(run, Engine) else run
     config = next((event for event in trace if isinstance(event, events.Config)), None)
-    if config is None or config.source != "kvscope" or config.settings.get("model") != BUILTIN:
+    if config is None or config.source != "kvscope" or str(config.settings.get("model")) not in BUILTINS:
         raise ValueError("the right replies are known only for a run of kvscope's built-in model")
     decode, said = WordTokenizer().decode, reply_tokens(trace)
     rows = {}

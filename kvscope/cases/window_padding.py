@@ -1,20 +1,15 @@
 """A batch is padded to a graph's size, and the window pool's write locations do not follow the main ones."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 
-from kvscope.cases.case import Case, Variant, run_to_end
+from kvscope.cases.case import Case, Variant
 from kvscope.engine.blocks import WINDOW
 from kvscope.engine.cache import Pass
 from kvscope.engine.inputs import Inputs, Locations
 from kvscope.engine.models import secret_prompt
 from kvscope.engine.request import Chunk
 from kvscope.engine.runner import Rows
-from kvscope.engine.windows.builtin import BUILTIN_WINDOW, WindowedEngine
 from kvscope.engine.windows.runner import WindowRunner
-from kvscope.trace import Trace
 
 
 class CutsMainOnly(WindowRunner):
@@ -38,24 +33,19 @@ class KeepsStaleTail(WindowRunner):
         inputs.put(inputs.locations.of(WINDOW), slots)
 
 
-def start(prompts: Mapping[str, str], options: dict[str, Any]) -> WindowedEngine:
-    engine = WindowedEngine(**options)
-    for name, prompt in prompts.items():
-        engine.submit(prompt, name=name, max_tokens=7)
-    return engine
-
-
-def _drive(prompts: Mapping[str, str], options: dict[str, Any]) -> Trace:
-    return run_to_end(start(prompts, options))
-
-
 CASE = Case(
     name="window-padding",
     summary="the window pool's write locations keep a batch's padding",
     report="https://github.com/sgl-project/sglang/pull/29460",
     # 15 tokens, which a prefill pads to 16.
     prompts={"alice": secret_prompt("alice", "red fox")},
-    options={"model": BUILTIN_WINDOW, "block_size": 4, "device_blocks": 24, "host_blocks": 0, "max_batch": 4},
+    options={
+        "model": "builtin-window",
+        "block_size": 4,
+        "device_blocks": 24,
+        "host_blocks": 0,
+        "max_batch": 4,
+    },
     variants={
         "broken": Variant("only the main locations are cut to the real tokens", (CutsMainOnly,)),
         "fixed": Variant("the engine as it is: the object that carries both arrays cuts both"),
@@ -76,5 +66,4 @@ CASE = Case(
             },
         ),
     },
-    drive=_drive,
 )

@@ -56,7 +56,7 @@ def resolve_parts(overrides: Iterable[type]) -> dict[type, type]:
     return classes
 
 
-def _combine(part: type[T], classes: list[type]) -> type[T]:
+def combine(part: type[T], classes: list[type]) -> type[T]:
     """One class from those that derive from `part`. Earlier ones wrap later ones, through `super()`."""
     kin = [one for one in dict.fromkeys(classes) if issubclass(one, part)]
     bases = [one for one in kin if not any(other is not one and issubclass(other, one) for other in kin)]
@@ -66,7 +66,7 @@ def _combine(part: type[T], classes: list[type]) -> type[T]:
 class Parts:
     def __init__(self, settings: Settings, model: Model, recorder: Recorder, classes: dict[type, type]):
         def build(part: type[T], *args: Any) -> T:
-            return _combine(part, [classes[part], *mixins])(*args)
+            return combine(part, [classes[part], *mixins])(*args)
 
         network = model.network
         mixins = [*storage.mixins(settings, network), *windows.mixins(settings, network)]

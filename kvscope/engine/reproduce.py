@@ -20,6 +20,8 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
     config = next((event for event in trace if isinstance(event, events.Config)), None)
     if config is None or config.source != "kvscope":
         raise ValueError("only a trace of kvscope's own engine can be run again")
+    if any(event.rank for event in trace):
+        raise ValueError("this trace joins several processes, and only one engine's run can be repeated")
     recipe = {**config.settings, **changes}
     if recipe.get("storage") and "storage" not in changes:
         # A stranger's trace must not choose where this process writes, or what it connects to.

@@ -201,3 +201,11 @@ def test_torchrun_starts_the_stages(tmp_path):
     )
     answers = [secret_answer("red fox"), secret_answer("blue owl")]
     assert json.loads((tmp_path / "out.json").read_text()) == [answers, 0, "end", [0, 1]]
+
+
+def test_a_pipeline_can_be_viewed_but_not_reproduced(pair):
+    with kvscope.Pipeline(ranks=pair) as pipeline:
+        pipeline.generate("I am bob.", max_tokens=2)
+    assert kvscope.debug(pipeline).cursor == len(pipeline.trace) - 1
+    with pytest.raises(ValueError, match="several processes"):
+        kvscope.reproduce(pipeline.trace)

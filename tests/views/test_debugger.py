@@ -193,3 +193,10 @@ def test_odd_logs_are_told_as_they_are():
     rec.append("a", tokens=[8])
     view.refresh()
     assert rows_in_browser(view)["blocks/gpu", 1]["pieces"] == [" 7", " 8"]
+
+
+@pytest.mark.full
+def test_a_real_tokenizers_split_characters_are_shown_whole():
+    engine = kvscope.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", host_blocks=0)
+    engine.submit("Say hi 😀 日本語")
+    assert kvscope.debug(engine).sentence.endswith("“Say hi 😀 日本語”")

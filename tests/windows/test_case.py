@@ -6,7 +6,7 @@ import pytest
 
 import kvscope
 from kvscope import cases
-from kvscope.cases.window_padding import CASE, start
+from kvscope.cases.window_padding import CASE
 from kvscope.engine.models import secret_answer
 from kvscope.engine.models.builtin import WordTokenizer
 from kvscope.engine.replies import reply_tokens
@@ -43,7 +43,7 @@ def test_what_hides_the_mismatch(variant, options):
 
 
 def test_a_prompt_of_a_graphs_size_hides_it_too():
-    engine = start({}, {**CASE.options, "parts": CASE.variants["broken"].parts})
+    engine = kvscope.Engine(**CASE.options, parts=CASE.variants["broken"].parts)
     engine.generate(list(range(300, 316)), max_tokens=3)
     assert engine.trace.findings == []
 
@@ -59,7 +59,7 @@ def test_stale_padding_is_a_stray_write_that_changes_a_reply(attention, device, 
 
 def test_the_stale_slot_is_the_last_replays_and_its_bytes_change():
     finding = cases.run(NAME, "stale-padding", device="cpu").findings[0]
-    engine = start(STALE.prompts, {**CASE.options, **STALE.options, "parts": STALE.parts, "device": "cpu"})
+    engine = cases.start(NAME, "stale-padding", device="cpu")
     while engine.steps < finding.sites[0].step - 1:
         engine.step()
     before = engine.values("dave")

@@ -17,7 +17,6 @@ import kvscope
 from kvscope.engine.models import language, secret_answer, secret_prompt
 from kvscope.engine.runner import Runner
 from kvscope.engine.tiers import Tiers
-from kvscope.engine.windows.builtin import BUILTIN_WINDOW, WindowedEngine
 from kvscope.engine.windows.runner import prefill_size
 
 HYBRID = {
@@ -203,7 +202,7 @@ def test_the_offline_hybrid_still_says_secrets_and_its_trace_can_be_viewed():
         secret_prompt(name, secret, system=language.SYSTEM[: i % 4])
         for i, (name, secret) in enumerate(zip(language.NAMES, secrets, strict=True))
     ]
-    with WindowedEngine(BUILTIN_WINDOW, block_size=4, window_blocks=24) as engine:
+    with kvscope.Engine("builtin-window", block_size=4, window_blocks=24) as engine:
         assert [r.text for r in engine.generate(prompts, max_tokens=7)] == list(map(secret_answer, secrets))
     view = kvscope.debug(engine.trace)
     view.cursor = len(engine.trace) // 2

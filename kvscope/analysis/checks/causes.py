@@ -71,8 +71,8 @@ class Ledger:
         for cause in self._before_error:
             first = next(iter(cause.variants.values()))
             distance, step = count(index - first.index, "event"), self.sites.log[first.index].step
-            if step is not None and event.step is not None and event.step > step:
-                distance += f" ({count(event.step - step, 'step')})"
+            if step is not None and event.step is not None and event.step >= step:
+                distance += f" ({count(event.step - step, 'step') if event.step > step else 'in that step'})"
             first.details = [
                 *first.details,
                 f"The engine raised {distance} later: {quoted(event.message, 200)}.",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,7 +13,10 @@ from kvscope.engine.models.llama import Llama
 from kvscope.engine.models.tokenizer import Tokenizer
 from kvscope.engine.models.weights import read_weights
 
-BUILTIN = "builtin"
+BUILTINS = {
+    "builtin": builtin.ARCHITECTURE,
+    "builtin-window": replace(builtin.ARCHITECTURE, windows=(16, None, 16, None)),  # the same weights
+}
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,15 @@ def load_model(
     dtype: torch.dtype,
     build: Callable[[list[Path], Architecture, torch.device, torch.dtype], Llama] = whole_network,
 ) -> Model:
-    """Loads the built-in model (None or "builtin"), or a checkpoint from a folder or the hub.
+    """Loads a built-in model (by default "builtin"), or a checkpoint from a folder or the hub.
 
     Raises ValueError, naming the cause, for a model that is missing or that would not be computed
     as transformers computes it.
     """
-    if name is None or name == BUILTIN:
-        network = build([builtin.WEIGHTS], builtin.ARCHITECTURE, device, dtype)
-        return Model(BUILTIN, network, builtin.WordTokenizer(), frozenset({builtin.END}))
+    name = "builtin" if name is None else name
+    if isinstance(name, str) and name in BUILTINS:
+        network = build([builtin.WEIGHTS], BUILTINS[name], device, dtype)
+        return Model(name, network, builtin.WordTokenizer(), frozenset({builtin.END}))
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"a model is given as a hub id or a folder, not as {type(name).__name__}")
 

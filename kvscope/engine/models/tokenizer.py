@@ -1,5 +1,6 @@
 """Text to tokens and back: what every tokenizer offers, and those of checkpoints."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,6 +34,16 @@ class Tokenizer(ABC):
     def _encode_chat(self, chat: Chat) -> list[int]: ...
 
 
+def _bytes_of(spelling: str) -> bytes | None:
+    """A token's bytes, if it is a SentencePiece byte or is spelled in byte-level BPE's alphabet."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+        return bytes.fromhex(byte[1])
+    alphabet = {letter: value for value, letter in bytes_to_unicode().items()}
+    return bytes(map(alphabet.__getitem__, spelling)) if alphabet.keys() >= set(spelling) else None
+
+
 def _is_chat(prompt: object) -> bool:
     def is_turn(turn: object) -> bool:
         return isinstance(turn, Mapping) and all(isinstance(turn.get(k), str) for k in ("role", "content"))
@@ -53,8 +64,11 @@ class PretrainedTokenizer(Tokenizer):
         return self._inner.decode(list(tokens), skip_special_tokens=True)
 
     def piece(self, token: int) -> str:
+        text = self._spell([*self._lead, token])[self._lead_length :]
+        if "\ufffd" in text and (data := _bytes_of(self._inner.convert_ids_to_tokens(token))):
+            return data.decode(errors="backslashreplace")  # part of a character, which views join up
         # Embedding tables are often padded past the tokenizer's last token.
-        return self._spell([*self._lead, token])[self._lead_length :] or f"<{token}>"
+        return text or f"<{token}>"
 
     def _spell(self, tokens: list[int]) -> str:
         return self._inner.decode(tokens, clean_up_tokenization_spaces=False)

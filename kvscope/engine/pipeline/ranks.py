@@ -15,8 +15,9 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import IO, Any, Self
 
+import cloudpickle
+
 import kvscope
-from kvscope.engine.pipeline.shipping import pack
 from kvscope.engine.pipeline.worker import Answer, Failure
 from kvscope.trace import Trace
 
@@ -56,7 +57,7 @@ class Ranks:
 
     def ask(self, command: str, *args: Any) -> tuple[list[Any], dict[int, Failure | str]]:
         """Each rank's value, and the failures: a rank's own account, or else how its process ended."""
-        message = pickle.dumps(pack((command, args)))
+        message = pickle.dumps(_pack((command, args)))
         try:
             for process in self.processes:
                 assert process.stdin
@@ -144,6 +145,17 @@ class Ranks:
 
     def _output(self, rank: int) -> Path:
         return self.scratch / f"output-{rank}"
+
+
+def _pack(value: object) -> bytes:
+    """A rank cannot import what a notebook cell defined, so that goes by value. Only our children get it."""
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"this cannot be sent to the ranks' processes: {error}. A part takes along the globals that its "
+            "methods use; if it needs that object, define the part in a module that the ranks can import"
+        ) from None
 
 
 def _listen(rank: int, pipe: IO[bytes], answers: "SimpleQueue[tuple[int, Answer | None]]") -> None:

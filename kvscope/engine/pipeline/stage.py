@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from kvscope.engine.assembly import _combine, choose_device, resolve_parts
+from kvscope.engine.assembly import choose_device, combine, resolve_parts
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import Llama, Model, load_model
 from kvscope.engine.pipeline.agreement import AgreedStorage, AgreedTiers
@@ -154,7 +154,7 @@ def _own_device(name: str | torch.device | None, rank: int) -> torch.device:
 def _with_mixins(parts: Iterable[type]) -> list[type]:
     """The mixins go outside a user's parts, so that they record what those decide."""
     return [
-        type(own.__name__, (_combine(part, [*MIXINS, own]),), {"__module__": own.__module__})
+        type(own.__name__, (combine(part, [*MIXINS, own]),), {"__module__": own.__module__})
         for part, own in resolve_parts(parts).items()
         if own is not part or any(issubclass(mixin, part) for mixin in MIXINS)
     ]

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from kvscope.engine.models import builtin
-from kvscope.engine.models.model import BUILTIN
+from kvscope.engine.models.model import BUILTINS
 from kvscope.engine.settings import Settings
 from kvscope.engine.tree import Node
 
@@ -41,8 +41,8 @@ class Keys:
 
 def fingerprint(model: str) -> str:
     """Of the architecture and all the weights: a layer's KV also depends on the layers before it."""
-    if model == BUILTIN:
-        architecture, files = builtin.ARCHITECTURE, [builtin.WEIGHTS]
+    if model in BUILTINS:
+        architecture, files = BUILTINS[model], [builtin.WEIGHTS]
     else:
         from kvscope.engine.models.checkpoint import Checkpoint
 
