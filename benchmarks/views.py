@@ -18,7 +18,7 @@ from kvscope.trace import Recorder
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from jupyter import SLOW, Lab, View, chromium, lab_server  # type: ignore[import-not-found]
+from lab_driver import SLOW, Lab, View, chromium, lab_server  # type: ignore[import-not-found]
 
 PEER = """
 import ipywidgets, numpy, plotly.graph_objects as go

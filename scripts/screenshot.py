@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from jupyter import Lab, View, chromium, lab_server
+from lab_driver import Lab, View, chromium, lab_server
 
 with (
     tempfile.TemporaryDirectory() as home,

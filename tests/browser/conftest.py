@@ -1,7 +1,7 @@
 import sys
 
 import pytest
-from jupyter import Lab, chromium, lab_server
+from lab_driver import Lab, chromium, lab_server
 
 
 @pytest.fixture(scope="module")

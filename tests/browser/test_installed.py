@@ -7,7 +7,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from jupyter import Lab, View, lab_server
+from lab_driver import Lab, View, lab_server
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[2]

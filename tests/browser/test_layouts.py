@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from jupyter import View
+from lab_driver import View
 from msgspec.structs import replace
 from playwright.sync_api import expect
 

@@ -1,6 +1,6 @@
 """Several ranks in one view."""
 
-from jupyter import View
+from lab_driver import View
 from playwright.sync_api import expect
 
 LOG = """

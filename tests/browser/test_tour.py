@@ -2,7 +2,7 @@
 
 import re
 
-from jupyter import View
+from lab_driver import View
 from playwright.sync_api import expect
 
 SETUP, RECORD, DRIVE, WHY, PANE, PLOT, ARRAYS = range(7)

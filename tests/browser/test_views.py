@@ -2,7 +2,7 @@
 
 import json
 
-from jupyter import View
+from lab_driver import View
 from playwright.sync_api import expect
 
 HOSTILE = "</script><img src=x onerror='window.ran=1'><script>window.ran=1</script><!--"

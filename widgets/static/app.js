@@ -61,6 +61,8 @@ function mount(host, store, pane, withControls = true) {
   put(host, root);
 
   function draw() {
+    // JupyterLab hides the page for a moment as it changes theme, and hidden panes have no size to draw to.
+    if (!root.clientWidth) return store.redraw();
     // A button that a redraw replaces must not take the keyboard away with it.
     const focused = root.contains(document.activeElement);
     root.classList.toggle("kv-ranked", rankCount(store) > 1);

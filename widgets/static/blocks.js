@@ -84,7 +84,7 @@ export function blocksPane(store, tools) {
     h("span", { class: "kv-muted" }, "×n references"),
   );
 
-  let revealed;
+  let [revealed, seen] = [];
   function draw() {
     const focus = focusOf(store);
     const names = [...store.table("pools").keys()];
@@ -128,7 +128,9 @@ export function blocksPane(store, tools) {
 
     const place = `${focus.pool}/${focus.block}`;
     if (place !== revealed) reveal(element, pools.querySelector(".kv-selected"));
-    revealed = place;
+    else if (store.cursor !== seen && store.grain === "event")
+      reveal(element, pools.querySelector("[data-mark=changed]"));
+    [revealed, seen] = [place, store.cursor];
   }
   return { element, draw };
 }
