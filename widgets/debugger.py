@@ -16,6 +16,7 @@ from IPython import get_ipython
 
 from kvscope import live
 from kvscope.analysis.checks import Finding
+from kvscope.analysis.garbage import uncollected
 from kvscope.trace import Trace, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
@@ -174,7 +175,8 @@ class Debugger(anywidget.AnyWidget):
 
     def _publish(self, total: int) -> None:
         self._total = total
-        self._feed.cover(self.cursor, total)
+        with uncollected():
+            self._feed.cover(self.cursor, total)
         report = self.trace.check()
         findings = report.findings[:SHOWN_FINDINGS]
         status = {

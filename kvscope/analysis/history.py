@@ -13,7 +13,7 @@ from kvscope.log.events import Event
 from kvscope.log.store import SPILL_BYTES, EventLog
 
 MIN_SPACING = 2048
-BYTES_PER_EVENT = 64
+BYTES_PER_EVENT = 256
 """Keyframes are spaced so that they cost about this much an event, however large the state."""
 
 KEEP_RECORDS = 4096

@@ -1,11 +1,11 @@
 """The entry point: a log in, a report out, a piece at a time if the log is live."""
 
-import gc
 import threading
 
 from kvscope.analysis.checks import coverage
 from kvscope.analysis.checks.report import Report
 from kvscope.analysis.checks.state import State
+from kvscope.analysis.garbage import uncollected
 from kvscope.log.store import CHUNK_EVENTS, EventLog
 
 
@@ -29,12 +29,5 @@ class Checker:
 
 
 def _advance(state: State, stop: int) -> None:
-    # Shadows are many small objects that stay. Sweeping them over and over would nearly double a long check.
-    pause = stop - state.events > CHUNK_EVENTS and gc.isenabled()
-    try:
-        if pause:
-            gc.disable()
+    with uncollected(stop - state.events > CHUNK_EVENTS):
         state.advance(stop)
-    finally:
-        if pause:
-            gc.enable()
