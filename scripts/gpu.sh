@@ -14,6 +14,7 @@ import sys
 from importlib.util import find_spec
 
 needed = ("torch", "triton", "transformers", "safetensors", "msgspec", "numpy", "xarray", "pytest")
+needed += ("cloudpickle", "psutil")
 if missing := [name for name in needed if find_spec(name) is None]:
     sys.exit(f"{sys.executable} lacks some packages: pip install {' '.join(missing)}")
 
