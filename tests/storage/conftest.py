@@ -1,6 +1,8 @@
+import os
 import socket
 import subprocess
 import time
+from ctypes.util import find_library
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +41,9 @@ class Master:
 def master():
     if find_spec("mooncake") is None:
         pytest.skip("needs the mooncake extra")
+    if missing := [f"lib{name}" for name in ("ibverbs", "curl", "numa") if not find_library(name)]:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"Mooncake needs the system's {', '.join(missing)}; see docs/storage.md")
     master = Master()
     try:
         master.await_start()
