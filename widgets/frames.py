@@ -169,7 +169,6 @@ def _request_row(state: State, name: str) -> Row | None:
         "finished": request.finished,
         "length": len(request.tokens),
         "prompt": state.text(request.tokens[max(0, request.prompt - 48) : request.prompt]),
-        "promptLength": request.prompt,
         "reply": state.text(request.tokens[max(request.prompt, len(request.tokens) - 16) :]),
         "identity": json.dumps(request.identity) if request.identity else None,
         "tables": [(pool, list(table)) for pool, table in request.tables.items()],

@@ -2,7 +2,7 @@
 import { h, put, button, clamp, number, visible } from "./dom.js";
 import { describeBlock, requestBlocks } from "./focus.js";
 
-export const GLYPHS = { free: "○", held: "●", cached: "◆", "in flight": "⇄" };
+const GLYPHS = { free: "○", held: "●", cached: "◆", "in flight": "⇄" };
 const STATUSES = Object.keys(GLYPHS);
 const LABELLED = 64;
 const MAP_HEIGHT = 128;

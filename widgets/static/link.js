@@ -47,7 +47,7 @@ export function connect(store, model) {
   function disconnect() {
     store.link = null;
     for (const resolve of replies.values()) resolve({});
-    store.changed();
+    store.redraw();
   }
 
   store.link = {

@@ -14,7 +14,6 @@ class Store {
   notice = "";
   link = null; // to the kernel, if there is one
   loaded = false;
-  version = 0; // counts changes to rows and selection, for panes that cache
   listeners = new Set();
   wanted; // an event that the kernel has yet to send
   #atEnd = true;
@@ -67,7 +66,7 @@ class Store {
       }
       this.#settle();
       this.loaded = true;
-      this.changed();
+      this.redraw();
     });
   }
 
@@ -89,18 +88,18 @@ class Store {
     }
     // A busy kernel may hear this much later, when the end is elsewhere.
     this.link?.share({ cursor: this.#atEnd ? -1 : index });
-    this.changed();
+    this.redraw();
   }
 
   select(selection) {
     this.selection = selection;
     this.link?.share({ selection });
-    this.changed();
+    this.redraw();
   }
 
   say(notice) {
     this.notice = notice;
-    this.changed();
+    this.redraw();
   }
 
   /** The index one event, or one step's end, away from the cursor. It may lie outside the window. */
@@ -123,11 +122,6 @@ class Store {
     const wholeStep = this.grain === "step" && frame.step !== undefined;
     while (wholeStep && start > 0 && this.frames[start - 1].step === frame.step) start -= 1;
     return this.frames.slice(start, this.applied);
-  }
-
-  changed() {
-    this.version += 1;
-    this.redraw();
   }
 
   redraw() {
