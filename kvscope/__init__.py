@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import kvscope.cases as cases  # noqa: F401
     import kvscope.layouts as layouts  # noqa: F401
+    import kvscope.replay as replay  # noqa: F401
+    import kvscope.workshop as workshop  # noqa: F401
     from kvscope.engine.engine import Engine as Engine
     from kvscope.engine.pipeline.pipeline import Pipeline as Pipeline
     from kvscope.engine.pipeline.ranks import RankError as RankError
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from kvscope.trace.merge import merge as merge
     from kvscope.widgets.debugger import debug as debug
 
-_PACKAGES = ("cases", "layouts")
+_PACKAGES = ("cases", "layouts", "replay", "testing", "workshop")
 _HOMES = {
     "Engine": "engine.engine",
     "Paused": "trace.breakpoints",
@@ -35,13 +37,20 @@ _HOMES = {
     "Stage": "engine.pipeline.stage",
     "Trace": "trace",
     "TraceError": "trace",
+    "attach": "adapters.attachment",
+    "compare": "triage.comparison",
+    "compare_tiers": "triage.tiers",
     "debug": "widgets.debugger",
+    "export": "triage.exports",
+    "hunt": "triage.hunting",
+    "listen": "adapters.listener",
     "load": "trace",
     "load_ipython_extension": "extension",
     "merge": "trace.merge",
     "prove": "engine.prove",
     "reproduce": "engine.reproduce",
     "unload_ipython_extension": "extension",
+    "watch": "adapters.watch",
 }
 
 

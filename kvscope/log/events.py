@@ -12,6 +12,9 @@ from kvscope.layouts import Layout
 CACHE = "cache"
 """The holder of every block that a lookup could find."""
 
+UNOBSERVED = "not observed"
+"""The `what` of a note whose value is a sentence for the report: something that its source cannot see."""
+
 LOG_VERSION = 1
 
 # Analysis spends memory in proportion to these, so a short log must not be able to inflate them.
@@ -50,6 +53,8 @@ class Config(Event):
     settings: dict[str, Any] = {}
     clock: str | None = None  # what `timing` lines measure: "cuda" or "cpu-queue"
     log_version: Count = LOG_VERSION
+    public: bool = False  # `settings` holds nothing of any prompt, so a private copy may keep it
+    key: str | None = None  # tokens are keyed labels; this is equal in two logs that share their key
 
 
 class Vocab(Event):
@@ -72,6 +77,7 @@ class Note(Event):
 
     what: str
     value: Any
+    public: bool = False  # as in Config
 
 
 class Error(Event):
@@ -188,6 +194,7 @@ class Access(Event):
     digests: list[Name] | None = None
     layout: Layout | str | None = None
     ndim: int | None = None
+    inferred: bool = False  # worked out from a scheduler's output, and not seen to happen
 
     def __post_init__(self) -> None:
         if self.slots is None and self.length is None:
@@ -221,6 +228,7 @@ class Copy(Event):
     dst_heads: list[int] | None = None
     src_layout: Layout | str | None = None
     dst_layout: Layout | str | None = None
+    inferred: bool = False
 
 
 class Digest(Event):
@@ -271,6 +279,8 @@ class Decide(Event):
     group: str
     what: str
     value: Any
+    public: bool = False  # as in Config
+    number: Count | None = None  # how many this rank took before it, if the log does not hold them all
 
 
 # The reuse tree
