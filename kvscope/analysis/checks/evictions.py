@@ -17,11 +17,13 @@ class Evictions:
     def __init__(self, ledger: Ledger, pools: dict[str, PoolShadow]) -> None:
         self.ledger = ledger
         self.pools = pools
+        self.stored = self.removed = 0  # as engines count them: a reset of the whole cache removes none
         self._blocks: dict[tuple[str, Name], Block] = {}  # by pool and node
         self._nodes: Counter[Block] = Counter()
         self._evicted: dict[Block, int] = {}  # the event that took its last node
 
     def store(self, index: int, event: Store) -> None:
+        self.stored += 1
         self._detach(event)
         if event.block is not None and (block := self.pools[event.pool].block(event.block)):
             self._blocks[event.pool, event.node] = block
@@ -29,6 +31,7 @@ class Evictions:
             self._evicted.pop(block, None)
 
     def evict(self, index: int, event: Evict) -> None:
+        self.removed += event.reason != "cleared"
         if (block := self._detach(event)) and not self._nodes[block]:
             self._evicted[block] = index
 
