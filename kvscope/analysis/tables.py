@@ -17,7 +17,7 @@ class Tables(Struct):
     rows: dict[str, list[int]] = {}
 
     def apply(self, event: Table) -> None:
-        splice(self.rows.setdefault(_key(event), []), event.start, event.blocks)
+        splice(self.rows.setdefault(table_key(event), []), event.start, event.blocks)
 
     def blocks(self, access: Access, block_size: int) -> list[int]:
         """The blocks behind an access that has a `length`, from the one that holds `start`.
@@ -28,7 +28,7 @@ class Tables(Struct):
         count = -(-(access.start + access.length) // block_size) - first if access.length else 0
         if access.blocks is not None:
             return access.blocks[:count]
-        return self.rows.get(_key(access), [])[first : first + count]
+        return self.rows.get(table_key(access), [])[first : first + count]
 
     def slots(self, access: Access, block_size: int) -> list[int]:
         """One slot a position, from `start`. A table entry of -1 gives slot -1."""
@@ -41,5 +41,5 @@ class Tables(Struct):
         return slots[skip : skip + (access.length or 0)]
 
 
-def _key(event: Table | Access) -> str:
+def table_key(event: Table | Access) -> str:
     return repr((event.pool, event.request) if event.row is None else (event.pool, event.rank, event.row))

@@ -68,7 +68,7 @@ class Engine:
         recipe["parts"] = [
             f"{new.__module__}.{new.__qualname__}" for old, new in classes.items() if new is not old
         ]
-        self.recorder.emit(events.Config("kvscope", recipe, self.parts.streams.backend.clock))
+        self.recorder.emit(events.Config("kvscope", recipe, self.parts.streams.backend.clock, public=True))
         live.announce(self)
 
     @property

@@ -20,6 +20,8 @@ def reproduce(trace: Trace | StrPath, *, steps: int | None = None, **changes: An
     config = next((event for event in trace if isinstance(event, events.Config)), None)
     if config is None or config.source != "kvscope":
         raise ValueError("only a trace of kvscope's own engine can be run again")
+    if config.key is not None:
+        raise ValueError("this trace holds labels in place of its prompts, so it cannot be run again")
     if any(event.rank for event in trace):
         raise ValueError("this trace joins several processes, and only one engine's run can be repeated")
     recipe = {**config.settings, **changes}

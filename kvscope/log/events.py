@@ -84,6 +84,13 @@ class Error(Event):
     message: str
 
 
+class Cut(Event):
+    """Earlier events were dropped. Those that follow, up to the first with a step, rebuild the cache."""
+
+    findings: list[str] = []  # the kinds that the dropped events gave
+    decided: dict[str, Count] = {}  # how many decisions this rank had taken, by group
+
+
 class End(Event):
     """All ranks are drained."""
 
@@ -280,7 +287,6 @@ class Decide(Event):
     what: str
     value: Any
     public: bool = False  # as in Config
-    number: Count | None = None  # how many this rank took before it, if the log does not hold them all
 
 
 # The reuse tree
@@ -319,7 +325,7 @@ class Evict(Event):
 OPS: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
     for kind in (
-        *(Config, Vocab, Step, Note, Error, End),
+        *(Config, Vocab, Step, Note, Error, Cut, End),
         *(Request, Append, Rollback, Preempt, Finish),
         *(Pool, Alloc, Adopt, Hold, Release, Table),
         *(Write, Read, Copy, Digest, Timing),

@@ -79,6 +79,25 @@ class EventLog:
             raise TraceError(f"{os.fspath(path)}: {error}") from None
         return log
 
+    @classmethod
+    def resume(cls, path: StrPath) -> Self:
+        """Go on writing a trace file of our own making."""
+        log = cls()
+        log._file = open(path, "r+b")  # noqa: SIM115
+        weakref.finalize(log, log._file.close)
+        for chunk in chunks.scan(log._file):
+            log._take(chunk)
+        return log
+
+    @property
+    def size(self) -> int:
+        """The size of all that has been flushed, as a trace file."""
+        return self._end
+
+    def drop_tail(self) -> None:
+        """Forget what has not been flushed. It takes no lock, since a forked child may find that held."""
+        self._tail, self._lock = [], threading.RLock()
+
     def append(self, event: Event) -> None:
         self._tail.append(event)
         if len(self._tail) >= CHUNK_EVENTS:
@@ -157,10 +176,13 @@ class EventLog:
                     validator.admit(event)
                 except TraceError as error:
                     raise TraceError(f"event {index}: {error}") from None
-            self._chunks.append(chunk)
-            self._sealed, self._end = chunk.first + chunk.events, chunk.offset + chunk.size
+            self._take(chunk)
         if self._end < size:
             self.notes.append(f"the file is cut off; the {len(self):,} events before the cut were read")
+
+    def _take(self, chunk: Chunk) -> None:
+        self._chunks.append(chunk)
+        self._sealed, self._end = chunk.first + chunk.events, chunk.offset + chunk.size
 
     def _seal(self, events: list[Event]) -> None:
         """Store `events`, which are the tail or else follow an empty one."""

@@ -76,6 +76,11 @@ class Recorder:
         with self._lock:
             self._log.flush()
 
+    def continue_in(self, log: EventLog) -> None:
+        """Append to another log from now on, and make `trace` that log's."""
+        if log is not self._log:
+            self._log, self.trace = log, Trace(log)
+
     def __enter__(self) -> Self:
         return self
 

@@ -27,7 +27,7 @@ class Accesses:
         self.contents = Contents(ledger)
         self.checksums = Checksums(ledger)
         self.layouts = Layouts(ledger)
-        self.reads = self.writes = self.slots = 0
+        self.reads = self.writes = self.slots = self.inferred = 0
         self._runs: dict[str, dict[tuple[PoolShadow, str, Part, int], Run]] = {}  # by request
 
     def forget(self, request: str, length: int = 0) -> None:
@@ -131,6 +131,7 @@ class Accesses:
     ) -> tuple[list[int], int, Part, Cause | None]:
         """An access's slots or blocks, where its positions stop, its layers, and any fault in its form."""
         self.races.issue(index, event)
+        self.inferred += event.inferred
         start, fault = event.start, None
         if event.slots is not None:
             keys = event.slots

@@ -53,6 +53,7 @@ class Copies:
     def copy(self, index: int, event: Copy) -> None:
         source, target = self.accesses.pools[event.src], self.accesses.pools[event.dst]
         self.copies += 1
+        self.accesses.inferred += event.inferred
         self.races.issue(index, event)
         fault = self._check_form(index, event, source, target)
         routes = self._routes(event, source, target)

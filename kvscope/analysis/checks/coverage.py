@@ -18,6 +18,8 @@ def summary(state: State, findings: int) -> dict[str, int]:
         "digests_compared": accesses.checksums.compared,
         "decisions": state.decisions.decisions,
         "adopted_blocks": state.owners.adopted,
+        "blocks_stored": state.evictions.stored,
+        "blocks_removed": state.evictions.removed,
         "errors": len(state.errors),
         "findings": findings,
         "ignored": 0,
@@ -31,6 +33,10 @@ def not_observed(state: State) -> list[str]:
 def _log(state: State) -> Iterator[str]:
     for note in state.log.notes:
         yield f"{note[:1].upper()}{note[1:].rstrip('.')}."
+    yield from state.unobserved
+    if state.was_cut:
+        found = f" They gave findings: {listing(sorted(state.cut_findings))}." if state.cut_findings else ""
+        yield f"Earlier steps were cut, so a race with an access in them could not show.{found}"
     if state.errors:
         yield f"The engine raised {quoted(state.errors[0], 200)}; an error is not a finding by itself."
     if state.skipped:
@@ -45,7 +51,12 @@ def _accesses(state: State) -> Iterator[str]:
         yield "The log has no reads, so no slot's content was checked."
     if not accesses.writes:
         yield "The log has no writes, so where KV lands was not checked."
-    if not accesses.races.streams:
+    if accesses.inferred:
+        yield (
+            f"Reads and writes ({accesses.inferred:,}) were inferred from what the engine scheduled. "
+            "What its workers really did, and in what order on their streams, was not observed."
+        )
+    elif not accesses.races.streams:
         yield "No access names a stream, so races between streams could not show."
     if adopted := state.owners.adopted:
         yield f"The content of {count(adopted, 'adopted block')} predates the log, and was not checked."

@@ -7,14 +7,14 @@ from kvscope.analysis.checks.drift import find_lead
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.identities import canonical
 from kvscope.analysis.words import count, quoted
-from kvscope.log.events import Decide, Group
+from kvscope.log.events import Cut, Decide, Group
 
 
 class Votes:
     def __init__(self) -> None:
         self.ranks: set[int] | None = None  # None: whoever decides
         self.taken: dict[int, int] = {}  # how many, by rank
-        self.first: list[tuple[int, int]] = []  # of each decision, the earliest line and its hash
+        self.first: dict[int, tuple[int, int]] = {}  # of each decision, the earliest line and its hash
         self.cause: Cause | None = None  # once ranks have parted, their later differences say nothing new
 
     def counts(self) -> dict[int, int]:
@@ -32,6 +32,10 @@ class Decisions:
     def group(self, index: int, event: Group) -> None:
         self._votes(event.group).ranks = set(event.ranks)
 
+    def resume(self, event: Cut) -> None:
+        for group, taken in event.decided.items():
+            self._votes(group).taken[event.rank] = taken
+
     def decide(self, index: int, event: Decide) -> None:
         votes = self._votes(event.group)
         self.decisions += 1
@@ -41,9 +45,7 @@ class Decisions:
         number = votes.taken.get(event.rank, 0)
         votes.taken[event.rank] = number + 1
         mine = hash((event.what, canonical(event.value)))
-        if number == len(votes.first):
-            votes.first.append((index, mine))
-        earlier, theirs = votes.first[number]
+        earlier, theirs = votes.first.setdefault(number, (index, mine))
         if mine == theirs:
             return
 
@@ -75,8 +77,9 @@ class Decisions:
             f"in group {quoted(name)}, rank {most} took {count(counts[most], 'decision')} "
             f"and rank {least} took {counts[least]:,}"
         )
-        finding = Finding(message=message, details=[f"The first that rank {least} lacks is shown."])
-        self._file(name, [("decide", votes.first[counts[least]][0]), ("end", index)], lambda: finding)
+        lacked = [("decide", votes.first[counts[least]][0])] if counts[least] in votes.first else []
+        details = [f"The first that rank {least} lacks {'is shown' if lacked else 'was cut'}."]
+        self._file(name, [*lacked, ("end", index)], lambda: Finding(message=message, details=details))
 
     def _file(self, name: str, roles: Roles, word: Callable[[], Finding], context: Roles = ()) -> None:
         votes = self.groups[name]

@@ -27,6 +27,9 @@ class State:
         self.events = self.skipped = 0
         self.ended = False
         self.errors: list[str] = []
+        self.unobserved: dict[str, None] = {}  # what the source says that it cannot see
+        self.was_cut = False
+        self.cut_findings: set[str] = set()
         self.pools: dict[str, PoolShadow] = Declared()
         self.chains: dict[str, Chain] = Declared()
         self.unsupplied: set[Chain] = set()  # requests with positions accessed ahead of their tokens
@@ -65,6 +68,8 @@ class State:
             ev.Evict: self.evictions.evict,
             ev.Group: self.decisions.group,
             ev.Decide: self.decisions.decide,
+            ev.Note: self._note,
+            ev.Cut: self._cut,
             ev.Error: self._error,
             ev.End: self._end,
             **dict.fromkeys((ev.Alloc, ev.Adopt, ev.Hold, ev.Release), self.owners.apply),
@@ -92,6 +97,15 @@ class State:
     def _finish(self, index: int, event: ev.Finish) -> None:
         self.chains[event.request].finish(f"event {index}" if event.step is None else f"step {event.step}")
         self.accesses.forget(event.request)
+
+    def _note(self, index: int, event: ev.Note) -> None:
+        if event.what == ev.UNOBSERVED:
+            self.unobserved[str(event.value)] = None
+
+    def _cut(self, index: int, event: ev.Cut) -> None:
+        self.was_cut = True
+        self.cut_findings.update(event.findings)
+        self.decisions.resume(event)
 
     def _error(self, index: int, event: ev.Error) -> None:
         self.errors.append(event.message)

@@ -48,6 +48,11 @@ class StageRunner(Runner):
         return result
 
 
+def decision(what: str, value: object) -> Decide:
+    """A stage decides on counts, names and node numbers, and never on tokens."""
+    return Decide(GROUP, what, value, public=True)
+
+
 class StageTiers(Tiers):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -64,7 +69,7 @@ class StageManager(CacheManager):
     def admit(self, request: Request) -> bool:
         admitted = super().admit(request)
         if admitted:
-            self.recorder.emit(Decide(GROUP, "hit", {"request": request.name, "tokens": request.computed}))
+            self.recorder.emit(decision("hit", {"request": request.name, "tokens": request.computed}))
         return admitted
 
 
@@ -74,7 +79,7 @@ class StageScheduler(Scheduler):
         assert isinstance(tiers, StageTiers)
         evicted, tiers.evicted = tiers.evicted, {}
         chunks = [[request.name, start, stop] for request, start, stop in batch]
-        self.recorder.emit(Decide(GROUP, "evictions", evicted), Decide(GROUP, "batch", chunks))
+        self.recorder.emit(decision("evictions", evicted), decision("batch", chunks))
         return batch
 
 
@@ -92,13 +97,13 @@ class StageStorage(Storage):
 
     def poll(self) -> None:
         super().poll()
-        self.recorder.emit(Decide(GROUP, "writes consumed", self._writes))
+        self.recorder.emit(decision("writes consumed", self._writes))
 
     def settle(self, request: Request, *, block: bool) -> bool:
         pending = request in self.prefetcher.pending
         settled = super().settle(request, block=block)
         if pending:
-            self.recorder.emit(Decide(GROUP, "prefetched", {"request": request.name, "tokens": self._length}))
+            self.recorder.emit(decision("prefetched", {"request": request.name, "tokens": self._length}))
         return settled
 
 

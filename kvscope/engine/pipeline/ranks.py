@@ -101,7 +101,7 @@ class Ranks:
             f"from kvscope.engine.pipeline.worker import main; "
             f"main({rank}, {self.size}, {str(self.scratch)!r})"
         )
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        loopback = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}.get(sys.platform, "lo")
         environment = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self.size)), **os.environ}
         environment |= {
             "GLOO_SOCKET_IFNAME": loopback,

@@ -125,7 +125,7 @@ class Stage(Engine):
         assert isinstance(tiers, AgreedTiers)
         tiers.host.free = deque(islice(tiers.host.free, tiers.capacity(len(tiers.host.free))))
         capacity = {name: len(pool.free) for name, pool in tiers.pools.items()}
-        self.recorder.emit(events.Decide(GROUP, "capacity", capacity))
+        self.recorder.emit(events.Decide(GROUP, "capacity", capacity, public=True))
         peers.finish_sends()
         peers.flush()
 

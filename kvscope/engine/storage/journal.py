@@ -50,7 +50,7 @@ class Journal:
         return pool
 
     def note(self, what: str, **value: Any) -> None:
-        self._recorder.emit(events.Note(what, value))
+        self._recorder.emit(events.Note(what, value, public="token" not in value))
 
     def _new_place(self, name: str) -> Place:
         # A store has no size, and a pool must declare one. So a larger pool follows each that fills up.

@@ -1,0 +1,280 @@
+"""Recording inside someone else's program: private by default, streamed to disk, and never in its way."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from itertools import count
+from multiprocessing.util import Finalize
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic
+from traceback import extract_tb
+from typing import Any, Self
+
+from kvscope import live
+from kvscope.adapters.trimming import Trimmer
+from kvscope.log import events as ev
+from kvscope.log import jsonl
+from kvscope.log.store import StrPath
+from kvscope.trace import Recorder, Trace
+from kvscope.trace.private import Key, Labeller
+
+__kvscope_plumbing__ = True
+
+FLUSH_SECONDS, IDLE_SECONDS = 1.0, 0.1
+PLAIN_NAMES = 100_000
+"""Past this many requests, every name gets a number: that keeps them apart with no memory of them."""
+
+logger = logging.getLogger("kvscope")
+_open: "weakref.WeakSet[Recording]" = weakref.WeakSet()
+
+
+def check_options(path: StrPath | None, last_steps: int | None) -> None:
+    if last_steps is not None and not (isinstance(last_steps, int) and last_steps > 0):
+        raise ValueError(f"the number of last steps must be a whole number above 0, not {last_steps!r}")
+    if path is None:
+        return
+    if last_steps is not None and jsonl.is_named(path):
+        raise ValueError("only a trace file can keep just the last steps: use a name not ending in .jsonl")
+    if os.path.lexists(path):
+        raise FileExistsError(f"{os.fspath(path)} exists, and a recording never replaces a file")
+    if not Path(path).absolute().parent.is_dir():
+        raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist")
+
+
+class Recording:
+    """A trace in the making. `close()`, or leaving a `with` block, removes its hooks and flushes it.
+
+    Tokens, hashes and identities become keyed labels, unless `prompts` is true.
+    """
+
+    def __init__(
+        self,
+        path: StrPath | None = None,
+        *,
+        prompts: bool = False,
+        last_steps: int | None = None,
+        key: Key = None,
+    ) -> None:
+        check_options(path, last_steps)
+        self.rank = 0
+        self.stopped: str | None = None
+        """Why it no longer records, once it does not."""
+        self._labeller = None if prompts else Labeller(key, remember=256)
+        self._trimmer = None
+        if last_steps is not None:
+            if path is None:
+                self._folder = TemporaryDirectory(prefix="kvscope-")
+                path = Path(self._folder.name, "last-steps.kvtrace")
+            self._trimmer = Trimmer(Path(path).absolute(), last_steps)
+        self._recorder = Recorder(path)
+        self._lock = threading.RLock()
+        self._actions: list[Callable[[], object]] = []
+        self._said: set[str] = set()
+        self._names: set[str] = set()
+        self._numbers = count(2)
+        self._raised: int | None = None
+        self._closed = threading.Event()
+        self._at_exit = None
+        _open.add(self)
+        if path is not None:
+            # Unlike atexit, this also runs when a multiprocessing child ends, and engines live in those.
+            self._at_exit = Finalize(None, self.close, exitpriority=100)
+            threading.Thread(target=self._flush_often, name="kvscope-flush", daemon=True).start()
+
+    @property
+    def trace(self) -> Trace:
+        """With `last_steps`, this is a new trace after each cut."""
+        return self._recorder.trace
+
+    def __repr__(self) -> str:
+        return f"<kvscope.Recording: {len(self.trace):,} events; {self.stopped or 'recording'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def begin(self, source: str, settings: dict[str, Any], tested: Sequence[str] = ()) -> None:
+        """The `config` line. `settings` must hold nothing of any prompt."""
+        self.emit(ev.Config(source, settings, public=True))
+        version = str(settings.get("version"))
+        if tested and version.partition("+")[0] not in tested:
+            sentence = (
+                f"This is {source} {version}, and kvscope was tested with {', '.join(tested)}. "
+                "If its cache works otherwise, findings may be wrong or missing."
+            )
+            logger.warning("kvscope: %s", sentence)
+            self.unobserved(sentence)
+
+    def emit(self, *events: ev.Event) -> None:
+        """Append events, unchecked. Give real tokens; they and their lists must not change later."""
+        with self._lock:
+            if self.stopped:
+                return
+            if self._labeller:
+                self._labeller.hide(events)
+            if self.rank:
+                for event in events:
+                    event.rank = event.rank or self.rank
+            self._recorder.emit(*events)
+
+    def step(self) -> None:
+        """An engine step begins."""
+        recorder = self._recorder
+        with self._lock:
+            if self.stopped:
+                return
+            step = 0 if recorder.current_step is None else recorder.current_step + 1
+            if self._trimmer:
+                recorder.continue_in(self._trimmer.tend(recorder.trace.log, step))
+            recorder.current_step = step
+            self.emit(ev.Step())
+        live.announce(self)
+
+    def unobserved(self, sentence: str) -> None:
+        """Add a sentence to the report's list of what was not observed."""
+        if sentence not in self._said:
+            self._said.add(sentence)
+            self.emit(ev.Note(ev.UNOBSERVED, sentence, public=True))
+
+    def name(self, engine_id: str) -> str:
+        """A name for a new request. Engines use an id again, and a log must not."""
+        taken = engine_id in self._names or engine_id == ev.CACHE
+        if taken or len(self._names) >= PLAIN_NAMES or "#" in engine_id:
+            return f"{engine_id}#{next(self._numbers)}"
+        self._names.add(engine_id)
+        return engine_id
+
+    def hook(
+        self,
+        owner: Any,
+        method: str,
+        *,
+        before: Callable[..., Any] | None = None,
+        after: Callable[..., object] | None = None,
+    ) -> None:
+        """Call `before(*args)` and `after(what before returned, result, *args)` around a method."""
+        original = getattr(owner, method, None)
+        if not callable(original):
+            kind = owner if isinstance(owner, type) else type(owner)
+            raise ValueError(f"{kind.__module__}.{kind.__qualname__} has no method {method!r}")
+
+        @wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            memo = None
+            if before and not self.stopped:
+                try:
+                    memo = before(*args, **kwargs)
+                except BaseException as error:
+                    self._fail(error)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                self._engine_raised(error)
+                raise
+            if after and not self.stopped:
+                try:
+                    after(memo, result, *args, **kwargs)
+                except BaseException as error:
+                    self._fail(error)
+            return result
+
+        own = vars(owner).get(method)
+
+        def unhook() -> None:
+            # Under someone else's wrapper ours has to stay, and it does nothing.
+            if vars(owner).get(method) is hooked:
+                setattr(owner, method, own) if own else delattr(owner, method)
+
+        setattr(owner, method, hooked)
+        self.on_close(unhook)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An exception inside stops the recording, and goes no further."""
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+
+    def on_close(self, action: Callable[[], object]) -> None:
+        """The last to be added runs first."""
+        self._actions.append(action)
+
+    def close(self) -> None:
+        while self._actions:
+            with self.guard():
+                self._actions.pop()()
+        with self._lock, self.guard():
+            if self._closed.is_set():
+                return
+            self._closed.set()
+            if self._at_exit:
+                self._at_exit.cancel()
+            recorder = self._recorder
+            recorder.flush()
+            if self._trimmer and recorder.current_step is not None:
+                recorder.continue_in(self._trimmer.finish(recorder.trace.log, recorder.current_step))
+        self.stopped = self.stopped or "closed"
+        live.announce(self)
+
+    detach = close
+
+    def _engine_raised(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            self._stop("the engine was interrupted in the middle of a change to its cache")
+        elif id(error) != self._raised:  # it passes through each hook on its way out
+            self._raised = id(error)
+            with self.guard():
+                self.emit(ev.Error(type(error).__name__))
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            self._stop("it was interrupted")
+            raise error
+        if not self.stopped:
+            # The exception's text may quote a prompt, so the trace gets only its type and place.
+            frame = extract_tb(error.__traceback__)[-1]
+            self._stop(f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}")
+            logger.warning("kvscope: recording stopped, and the program goes on: %r", error, exc_info=error)
+
+    def _stop(self, cause: str) -> None:
+        with self._lock:
+            try:
+                self.unobserved(f"Recording stopped early ({cause}). Nothing after that was seen.")
+                self._recorder.flush()
+            except Exception:
+                self.trace.log.drop_tail()  # a full disk, or an event that cannot be stored
+                self.trace.log.notes.append(f"recording stopped early ({cause})")
+            self.stopped = self.stopped or f"stopped: {cause}"
+
+    def _flush_often(self) -> None:
+        seen, flushed = 0, monotonic()
+        while not self._closed.wait(IDLE_SECONDS) and not self.stopped:
+            idle, seen = seen == len(self.trace), len(self.trace)
+            if idle or monotonic() - flushed >= FLUSH_SECONDS:
+                with self._lock, self.guard():
+                    self._recorder.flush()
+                flushed = monotonic()
+
+    def _disown(self) -> None:
+        self.stopped, self._lock, self._trimmer = "it belongs to the parent process", threading.RLock(), None
+        self._closed = threading.Event()
+        self._closed.set()
+        self.trace.log.drop_tail()
+
+
+def _after_fork() -> None:
+    """A child shares its parent's files, and must write nothing to them."""
+    for recording in _open:
+        recording._disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,182 @@
+"""Events with no prompt in them, on which every check still works. docs/privacy.md gives the scheme."""
+
+import os
+import re
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from hashlib import blake2s
+from pathlib import Path
+from secrets import token_bytes, token_hex
+from typing import Any
+
+from kvscope.analysis.identities import canonical
+from kvscope.log import digests as bits
+from kvscope.log import events as ev
+from kvscope.log.store import EventLog, StrPath
+
+Key = bytes | StrPath | None
+
+_LABEL = 1 << 52  # above every token id, and exact in JavaScript
+_EXCEPTION = re.compile(r"[\w.]{1,80}(Error|Exception|Interrupt)(?=:|$)")
+
+
+def secret(key: Key) -> bytes:
+    """A new random key, the one given, or the one in a file. A file that is missing is made."""
+    if key is None:
+        return token_bytes(32)
+    name = "the key"
+    if not isinstance(key, bytes):
+        name = f"the key in {os.fspath(key)}"
+        if not os.path.exists(key):
+            with open(key, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                print(token_hex(32), file=file)
+        key = Path(key).read_bytes().strip()
+    if len(key) < 16:
+        raise ValueError(f"{name} is under 16 bytes, so it could be guessed; name a new file to get one made")
+    return key
+
+
+class Labeller:
+    """Rewrites events in place, in log order.
+
+    With `remember`, it forgets nodes that left the tree, and all but that many finished requests.
+    """
+
+    def __init__(self, key: Key = None, remember: int | None = None) -> None:
+        # BLAKE2 has no length extension, so a key in front is a MAC, at half the cost of its keyed mode.
+        self._key = blake2s(secret(key)).digest()[:16]
+        self._remember = remember
+        self._requests: dict[str, array[int]] = {}  # [n] is the label of the first n tokens
+        self._finished: deque[str] = deque()
+        self._nodes: dict[ev.Name, list[int]] = {}  # the last label, and the number of copies
+        self._rules: dict[type[ev.Event], Callable[[Any], None]] = {
+            ev.Config: self._config,
+            ev.Vocab: self._vocab,
+            ev.Note: self._valued,
+            ev.Decide: self._valued,
+            ev.Error: self._error,
+            ev.Request: self._request,
+            ev.Append: self._append,
+            ev.Rollback: self._rollback,
+            ev.Finish: self._finish,
+            ev.Write: self._digests,
+            ev.Read: self._digests,
+            ev.Digest: self._digests,
+            ev.Lookup: self._lookup,
+            ev.Store: self._store,
+            ev.Evict: self._evict,
+        }
+
+    def hide(self, events: Iterable[ev.Event]) -> None:
+        """Fields are replaced, so the lists and dicts that they held do not change."""
+        rules = self._rules
+        for event in events:
+            if rule := rules.get(type(event)):
+                rule(event)
+
+    def _chain(self, label: int, tokens: list[int]) -> list[int]:
+        key, number = self._key, int.from_bytes
+        return [
+            label := number(blake2s(b"%bt%d,%d" % (key, label, token)).digest()[:7]) >> 4 | _LABEL
+            for token in tokens
+        ]
+
+    def _hash(self, value: object) -> bytes:
+        return blake2s(b"%bv%b" % (self._key, ascii(value).encode())).digest()
+
+    def _value(self, value: Any) -> Any:
+        return (
+            value
+            if value is None or isinstance(value, bool)
+            else "#" + self._hash(canonical(value))[:8].hex()
+        )
+
+    def _name(self, node: ev.Name) -> int:
+        return int.from_bytes(self._hash(node)[:7]) >> 4 | _LABEL
+
+    def _settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {k: v if isinstance(v, int | float) else self._value(v) for k, v in settings.items()}
+
+    def _config(self, event: ev.Config) -> None:
+        event.key = self._hash("key")[:8].hex()
+        if not event.public:
+            event.settings = self._settings(event.settings)
+
+    def _vocab(self, event: ev.Vocab) -> None:
+        event.tokens, event.texts = [], []
+
+    def _valued(self, event: ev.Note | ev.Decide) -> None:
+        if not event.public:
+            event.value = self._value(event.value)
+
+    def _error(self, event: ev.Error) -> None:
+        kind = _EXCEPTION.match(event.message)
+        event.message = f"{kind[0] if kind else 'an error'} (its text is withheld)"
+
+    def _request(self, event: ev.Request) -> None:
+        event.tokens = self._chain(0, event.tokens)
+        self._requests[event.request] = array("q", [0, *event.tokens])
+        event.identity = {field: self._value(value) for field, value in event.identity.items()}
+        event.spans = [(start, self._value(key)) for start, key in event.spans]
+        event.options = self._settings(event.options)
+
+    def _append(self, event: ev.Append) -> None:
+        labels = self._requests.get(event.request) or array("q", [self._name(event.request)])
+        event.tokens = self._chain(labels[-1], event.tokens)
+        labels.extend(event.tokens)
+
+    def _rollback(self, event: ev.Rollback) -> None:
+        if labels := self._requests.get(event.request):
+            del labels[event.length + 1 :]
+
+    def _finish(self, event: ev.Finish) -> None:
+        if self._remember is not None:
+            self._finished.append(event.request)
+            if len(self._finished) > self._remember:
+                self._requests.pop(self._finished.popleft(), None)
+
+    def _digests(self, event: ev.Access | ev.Digest) -> None:
+        if event.digests:
+            event.digests = list(map(self._digest, event.digests))
+
+    def _digest(self, digest: ev.Name) -> ev.Name:
+        if not isinstance(digest, int) or digest >> 63:
+            return self._hash(digest)[:8].hex()
+        if digest == bits.BLANK:
+            return digest
+        # Part by part, so that a finding can still tell NaN, or permuted heads.
+        unordered = int.from_bytes(self._hash([digest >> bits.UNORDERED_SHIFT])[:4])
+        ordered = int.from_bytes(self._hash(digest)[:4]) >> 2
+        return unordered << bits.UNORDERED_SHIFT | ordered << bits.ORDERED_SHIFT | digest & bits.NAN_BIT
+
+    def _lookup(self, event: ev.Lookup) -> None:
+        event.nodes = list(map(self._name, event.nodes))
+        event.partial = None if event.partial is None else self._name(event.partial)
+
+    def _store(self, event: ev.Store) -> None:
+        label = 0
+        if event.parent is not None:
+            parent, event.parent = self._nodes.get(event.parent), self._name(event.parent)
+            label = parent[0] if parent else event.parent
+        event.tokens = self._chain(label, event.tokens)
+        node = self._nodes.setdefault(event.node, [label, 0])
+        node[:] = event.tokens[-1] if event.tokens else node[0], node[1] + 1
+        event.node = self._name(event.node)
+
+    def _evict(self, event: ev.Evict) -> None:
+        if self._remember is not None and (node := self._nodes.get(event.node)):
+            node[1] -= 1
+            if not node[1]:
+                del self._nodes[event.node]
+        event.node = self._name(event.node)
+
+
+def private(log: EventLog, key: Key = None) -> EventLog:
+    """A copy with no prompt in it. Each event keeps its index."""
+    labeller, hidden = Labeller(key), EventLog()
+    for event in log:
+        labeller.hide([copy := event.__copy__()])  # type: ignore[attr-defined]
+        hidden.append(copy)
+    hidden.notes += log.notes
+    return hidden

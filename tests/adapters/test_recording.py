@@ -1,0 +1,185 @@
+"""The recording core, on a toy engine. tests/engines has the real ones."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from adapters.toy import Toy, attach
+
+import kvscope
+from kvscope.adapters import trimming
+from kvscope.adapters.recording import Recording
+from kvscope.cli import main
+
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+START = """
+import os, signal, sys, time
+from adapters.toy import Toy, attach
+from kvscope.adapters.servers import Order
+
+def serve(rank=0, numbers=range(5)):
+    toy, recording = Toy(), Order.parse(os.environ["KVSCOPE_RECORD"]).start()
+    recording.rank = rank
+    attach(toy, recording)
+    for number in numbers:
+        toy.serve(number)
+"""
+
+
+def command(path, script, *options):
+    return [
+        sys.executable,
+        "-m",
+        "kvscope",
+        "record",
+        "-o",
+        path,
+        *options,
+        "--",
+        sys.executable,
+        "-c",
+        START + script,
+    ]
+
+
+def record(*arguments):
+    return subprocess.run(command(*arguments), env=ENVIRONMENT, capture_output=True, text=True, timeout=120)
+
+
+def test_a_recording_is_private_unless_asked_and_leaves_no_trace_on_the_engine(tmp_path):
+    threads = threading.active_count()
+    for prompts in (False, True):
+        toy, path = Toy(), tmp_path / f"{prompts}.jsonl"
+        with attach(toy, Recording(path, prompts=prompts), wrong_at=2):
+            assert [toy.serve(n) for n in range(3)] == [0, 2, 4]
+        assert vars(toy) == {}
+        assert [word in path.read_text() for word in ("987654321", "bob")] == [prompts] * 2
+        (finding,) = kvscope.load(path).findings
+        assert (finding.kind, finding.request) == ("foreign-read", "r#3")
+        assert "salt is" in str(finding)
+    time.sleep(0.3)
+    assert threading.active_count() <= threads
+
+
+def test_a_failing_hook_stops_the_recording_and_not_the_engine(caplog):
+    toy = Toy()
+    recording = attach(toy, Recording())
+    toy.serve(0)
+    recording.hook(toy, "serve", before=lambda number: {}["zanzibar"])
+    assert [toy.serve(1), toy.serve(2)] == [2, 4]
+    assert len(caplog.records) == 1
+    assert "KeyError" in recording.stopped
+    report = recording.trace.check()
+    assert report.summary["requests"] == 1
+    assert "Recording stopped early (KeyError at test_recording.py" in str(report)
+    assert "zanzibar" not in str(report)
+
+
+def test_the_engines_own_error_passes_through_and_is_recorded_by_type():
+    toy = Toy()
+    recording = attach(toy, Recording(prompts=True))
+    with pytest.raises(KeyError, match="zanzibar"):
+        toy.serve(-1)
+    assert (recording.trace[-1].message, recording.stopped) == ("KeyError", None)
+
+
+def test_an_event_that_cannot_be_stored_loses_nothing_flushed(tmp_path):
+    toy = Toy()
+    with attach(toy, Recording(tmp_path / "t")) as recording:
+        toy.serve(0)
+        time.sleep(0.5)
+        recording.emit(kvscope.log.events.Note("bad", object(), public=True))
+    assert "TypeError" in recording.stopped
+    assert kvscope.load(tmp_path / "t").check().summary["requests"] == 1
+
+
+def test_an_untested_version_is_named(caplog):
+    recording = Recording()
+    recording.begin("vLLM", {"version": "9.9"}, tested=["0.36.0"])
+    for text in (caplog.text, str(recording.trace.check())):
+        assert "This is vLLM 9.9, and kvscope was tested with 0.36.0" in text
+
+
+def test_the_last_steps_stay_bounded_and_still_show_a_wrong_hit_on_old_content(tmp_path, monkeypatch):
+    monkeypatch.setattr(trimming, "LEAST_BYTES", 1)
+    toy, path = Toy(), tmp_path / "t.kvtrace"
+    with attach(toy, Recording(path, last_steps=10), wrong_at=1_000_000) as recording:
+        traces, number = [recording.trace], 0
+        while len(traces) < 3:
+            toy.serve(number)
+            number += 1
+            time.sleep(0.005)
+            traces += [recording.trace] * (recording.trace is not traces[-1])
+        steps = [event.step for _, event in recording.trace.events("step")]
+        assert steps == list(range(steps[0], number))
+        assert steps[0] > 10
+        toy.serve(1_000_000)
+    trace = kvscope.load(path)
+    assert [event.step for _, event in trace.events("step")] == list(range(number - 9, number + 1))
+    assert [finding.kind for finding in trace.findings] == ["foreign-read"]
+    assert os.listdir(tmp_path) == ["t.kvtrace"]
+
+
+@pytest.mark.parametrize(("second", "found"), [("range(5)", []), ("[0, 1, 9, 3, 4]", ["rank-divergence"])])
+def test_record_joins_the_processes_of_a_server(tmp_path, second, found):
+    script = f"""
+from multiprocessing import get_context
+ranks = [get_context("fork").Process(target=serve, args=args) for args in ((1, {second}), (0,))]
+[rank.start() for rank in ranks], [rank.join() for rank in ranks]
+sys.exit(7)
+"""
+    assert record(tmp_path / "t.kvtrace", script).returncode == 7
+    assert os.listdir(tmp_path) == ["t.kvtrace"]
+    trace = kvscope.load(tmp_path / "t.kvtrace")
+    assert [finding.kind for finding in trace.findings] == found
+    assert len({config.key for _, config in trace.events("config")}) == 1
+    assert trace.check().summary["decisions"] == 10
+
+
+def test_a_forked_child_writes_nothing_to_its_parents_file(tmp_path):
+    assert record(tmp_path / "t", "serve()\nif os.fork(): os.wait()").returncode == 0
+    assert kvscope.load(tmp_path / "t").check().summary["requests"] == 5
+
+
+def test_kill_9_loses_nothing_before_the_last_flush(tmp_path):
+    done = record(tmp_path / "t", "serve()\ntime.sleep(1.5)\nos.kill(os.getpid(), signal.SIGKILL)")
+    assert done.returncode == 128 + signal.SIGKILL
+    assert kvscope.load(tmp_path / "t").check().summary["requests"] == 5
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_server(tmp_path, number):
+    script = f"signal.signal({number:d}, lambda *_: sys.exit(3))\nserve()\nprint(flush=True)\ntime.sleep(100)"
+    pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command(tmp_path / "t", script), env=ENVIRONMENT, **pipes) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(60) == 3
+    assert kvscope.load(tmp_path / "t").check().summary["requests"] == 5
+
+
+def test_recording_imports_neither_torch_nor_the_notebook_stack(tmp_path):
+    modules = record(tmp_path / "t", "serve()\nprint(*sys.modules)").stdout.split()
+    assert "kvscope.adapters.recording" in modules
+    assert not {"torch", "IPython", "ipywidgets", "anywidget", "plotly", "xarray"} & set(modules)
+
+
+def test_bad_input(tmp_path, capsys):
+    (old := tmp_path / "old").write_text("precious")
+    for arguments, cause in [
+        (["-o", old, "--", "true"], "never replaces a file"),
+        (["-o", tmp_path / "no/t", "--", "true"], "its folder does not exist"),
+        (["-o", tmp_path / "t", "--", "true"], "nothing was recorded"),
+        (["-o", tmp_path / "t", "--", "no-such-program"], "no-such-program: No such file"),
+        (["-o", tmp_path / "t.jsonl", "--last-steps", "3", "--", "true"], "only a trace file"),
+    ]:
+        assert main(["record", *map(str, arguments)]) == 2
+        assert cause in capsys.readouterr().err
+    assert (os.listdir(tmp_path), old.read_text()) == (["old"], "precious")
+    with pytest.raises(TypeError, match="not Toy"):
+        kvscope.attach(Toy())

@@ -1,0 +1,108 @@
+"""A private copy holds no prompt, and gives the same verdicts."""
+
+import stat
+
+import msgspec
+import pytest
+from checks.logs import events, everything
+from checks.randomlogs import random_log
+
+import kvscope
+from kvscope.log import digests as bits
+from kvscope.log import events as ev
+from kvscope.log.store import EventLog
+from kvscope.trace import Trace
+from kvscope.trace.private import Labeller, private, secret
+
+
+def log_of(items):
+    log = EventLog()
+    for event in items:
+        log.append(event)
+    return log
+
+
+def verdicts(log):
+    return [(f.kind, [site.index for site in f.sites]) for f in everything(Trace(log).findings)]
+
+
+def test_random_logs_give_the_same_findings(full):
+    kinds = set()
+    for seed in range(1500 if full else 150):
+        log = log_of(events(random_log(seed)))
+        assert verdicts(private(log)) == verdicts(log), seed
+        kinds |= {kind for kind, _ in verdicts(log)}
+    assert {"foreign-read", "corrupt-bytes", "race"} <= kinds
+
+
+@pytest.mark.parametrize("case", ["onboard-race", "partial-reuse-race", "connector-layout"])
+def test_a_case_is_explained_alike(case):
+    trace = kvscope.cases.run(case)
+    hidden = Trace(private(trace.log))
+    assert verdicts(hidden.log) == verdicts(trace.log) != []
+    for _, lookup in trace.events("lookup"):
+        ours, theirs = hidden.why_miss(lookup.request), trace.why_miss(lookup.request)
+        assert (ours.cause, ours.hit, ours.other) == (theirs.cause, theirs.hit, theirs.other)
+    with pytest.raises(ValueError, match="labels in place of its prompts"):
+        kvscope.reproduce(hidden)
+
+
+def test_no_field_carries_a_prompt_through():
+    word, token = "zanzibar", 987654321
+    log = log_of(
+        [
+            ev.Config("theirs", {"system": word, "tokens": [token], "blocks": 4}),
+            ev.Pool("p", 4, 2),
+            ev.Vocab([token], [word]),
+            ev.Request("a", [token] * 2, {"salt": word, "id": token}, [(1, word)], {"stop": [word, token]}),
+            ev.Append("a", [token]),
+            ev.Store(token, "p", 0, None, [token], "a"),
+            ev.Store(word, "p", 1, token, [token], "a"),
+            ev.Lookup("a", [token], {}, word, 1),
+            ev.Write("p", "a", 0, [0, 1], digests=[token, word]),
+            ev.Digest(1, [token]),
+            ev.Evict(word, "p"),
+            ev.Note("saw", {word: token}),
+            ev.Decide("g", "sampled", token),
+            ev.Error(f"KeyError: {word}"),
+            ev.Error(f"{word}: {token}"),
+        ]
+    )
+    text = msgspec.json.encode(list(private(log))).decode()
+    assert word not in text
+    assert str(token) not in text
+    assert "KeyError" in text
+    assert word in msgspec.json.encode(list(log)).decode()  # the original is left alone
+
+
+def labels(tokens, key):
+    Labeller(key).hide([request := ev.Request("a", tokens)])
+    return request.tokens
+
+
+def test_a_label_is_of_the_whole_prefix_and_of_the_key():
+    key = b"k" * 16
+    assert len(set(labels([5] * 50, key))) == 50
+    ours, theirs = labels([1, 2, 3, 4], key), labels([1, 2, 9, 4], key)
+    assert [a == b for a, b in zip(ours, theirs, strict=True)] == [True, True, False, False]
+    assert not set(ours) & set(labels([1, 2, 3, 4], None))
+
+
+def test_a_keyed_digest_still_tells_blank_nan_and_permuted_heads():
+    one = 77 << bits.UNORDERED_SHIFT | 5 << bits.ORDERED_SHIFT
+    Labeller().hide([line := ev.Digest(0, [0, one, one + 2, one | bits.NAN_BIT])])
+    blank, plain, permuted, nan = line.digests
+    assert (blank, plain & 1, nan & 1) == (0, 0, 1)
+    assert one != plain != permuted
+    assert plain >> bits.UNORDERED_SHIFT == permuted >> bits.UNORDERED_SHIFT != 77
+
+
+def test_a_key_file_is_made_once_and_for_its_owner_alone(tmp_path):
+    path = tmp_path / "key"
+    made = secret(path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.write_bytes(made + b"\r\n")
+    assert secret(path) == made
+    path.write_text("short")
+    with pytest.raises(ValueError, match="could be guessed"):
+        secret(path)
