@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kvscope.log import events
 from kvscope.log.events import CACHE
@@ -12,6 +13,14 @@ __kvscope_plumbing__ = True
 DEVICE = "device"
 HOST = "host"
 WINDOW, WINDOW_HOST = WINDOW_POOLS = ("window", "window-host")  # only if a model mixes kinds of layer
+
+
+class Move(NamedTuple):
+    """The first `tokens` slots of block `src` go to block `dst`."""
+
+    src: int
+    dst: int
+    tokens: int
 
 
 class BlockPool:
@@ -60,9 +69,11 @@ class BlockPool:
             self._file(block)
 
     def _file(self, block: int) -> None:
-        self.idle.pop(block, None)
-        if self.holders[block] == [CACHE]:
-            self.idle[block] = None
-        elif not self.holders[block]:
+        holders = self.holders[block]
+        if block in self.idle:
+            del self.idle[block]
+        if not holders:
             del self.holders[block]
             self.free.append(block)
+        elif len(holders) == 1 and holders[0] == CACHE:
+            self.idle[block] = None

@@ -1,13 +1,17 @@
 """A request's blocks, from lookup to release."""
 
-from kvscope.engine.blocks import DEVICE, HOST
+from typing import TYPE_CHECKING
+
+from kvscope.engine.blocks import DEVICE, HOST, Move
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings
 from kvscope.engine.tiers import Tiers
-from kvscope.engine.transfers import Move, Transfers
 from kvscope.engine.tree import Match, Node
 from kvscope.log import events
 from kvscope.trace import Recorder
+
+if TYPE_CHECKING:  # it needs torch, which a replay does without
+    from kvscope.engine.transfers import Transfers
 
 
 def source(node: Node, device: str = DEVICE, host: str = HOST) -> tuple[str, int]:
@@ -17,7 +21,7 @@ def source(node: Node, device: str = DEVICE, host: str = HOST) -> tuple[str, int
 
 
 class CacheManager:
-    def __init__(self, settings: Settings, tiers: Tiers, transfers: Transfers, recorder: Recorder) -> None:
+    def __init__(self, settings: Settings, tiers: Tiers, transfers: "Transfers", recorder: Recorder) -> None:
         self.settings = settings
         self.block_size = settings.block_size
         self.tiers = tiers

@@ -5,19 +5,22 @@ that is idle has only idle nodes below it.
 """
 
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from kvscope.engine.blocks import DEVICE, HOST, WINDOW_POOLS, BlockPool
+from kvscope.engine.blocks import DEVICE, HOST, WINDOW_POOLS, BlockPool, Move
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings
-from kvscope.engine.transfers import Move, Transfers
 from kvscope.engine.tree import Node, ReuseTree
 from kvscope.log import events
 from kvscope.log.events import CACHE
 from kvscope.trace import Recorder
 
+if TYPE_CHECKING:  # it needs torch, which a replay does without
+    from kvscope.engine.transfers import Transfers
+
 
 class Tiers:
-    def __init__(self, settings: Settings, transfers: Transfers, recorder: Recorder) -> None:
+    def __init__(self, settings: Settings, transfers: "Transfers", recorder: Recorder) -> None:
         self.tree = ReuseTree(settings.block_size)
         self.device = BlockPool(DEVICE, settings.device_blocks, recorder)
         self.host = BlockPool(HOST, settings.host_blocks, recorder)
@@ -63,11 +66,12 @@ class Tiers:
     def evict(self, nodes: list[Node], pool: BlockPool, request: Request) -> None:
         """Drop the nodes' copies in `pool`. A node with none left goes, and so does all below it."""
         freed: dict[str, list[int]] = {name: [] for name in self.pools}
+        # A copy of the window layers alone cannot keep a node in the tree.
+        doomed = {pool.name, *WINDOW_POOLS}
         for victim in nodes:
             if pool.name not in victim.blocks:
                 continue
-            # A copy of the window layers alone cannot keep a node in the tree.
-            if victim.blocks.keys() <= {pool.name, *WINDOW_POOLS}:
+            if doomed.issuperset(victim.blocks):
                 copies = [(node, name) for node in victim.subtree() for name in node.blocks]
             else:
                 copies = [(victim, pool.name)]

@@ -1,20 +1,10 @@
 """Copies between blocks, on streams of their own so that they overlap compute."""
 
-from typing import NamedTuple
-
-from kvscope.engine.blocks import DEVICE, HOST
+from kvscope.engine.blocks import DEVICE, HOST, Move
 from kvscope.engine.cache import Cache
 from kvscope.engine.fences import Fences
 from kvscope.engine.request import Request
 from kvscope.engine.streams import OFFLOAD, ONBOARD
-
-
-class Move(NamedTuple):
-    """The first `tokens` slots of block `src` go to block `dst`."""
-
-    src: int
-    dst: int
-    tokens: int
 
 
 class Transfers:

@@ -38,6 +38,8 @@ class Node:
     def subtree(self) -> list[Node]:
         """This node and all below it, children before their parents."""
         nodes = [self]
+        if not self.children:
+            return nodes
         for node in nodes:
             nodes.extend(node.children.values())
         return nodes[::-1]
@@ -72,7 +74,7 @@ class ReuseTree:
         """The child of `parent` that begins with `tokens`. If it is new, it has no blocks yet."""
         if parent is None:
             parent = self.roots.setdefault(key, Node(-1, key, (), None, 0))
-        node, shared = parent.closest(tokens)
+        node, shared = parent.closest(tokens) if parent.children else (None, 0)
         if node is None or shared < len(tokens):
             node = parent.children[tokens] = Node(next(self._ids), key, tokens, parent, parent.depth + 1)
             insort(parent.order, tokens)
