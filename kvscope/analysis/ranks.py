@@ -6,7 +6,9 @@ from kvscope.analysis.words import listing, numbered
 
 def difference(state: State, node: Node) -> str | None:
     """What other ranks have in place of this node, or None if they all have it in the same tiers."""
-    tiers: dict[int, set[str]] = {pool.rank: set() for pool in state.pools.values() if pool.tier == "device"}
+    # Ranks that are known only from their event streams are data-parallel, and meant to differ.
+    pools = (pool for pool in state.pools.values() if pool.tier == "device" and pool.numbered)
+    tiers: dict[int, set[str]] = {pool.rank: set() for pool in pools}
     if len(tiers) < 2:
         return None
     for twin in map(state.nodes.__getitem__, state.twins[node.prefix]):

@@ -29,6 +29,7 @@ Size = Annotated[int, Meta(gt=0, le=MAX_BLOCK_SIZE)]
 Position = Annotated[int, Meta(ge=0, le=MAX_POSITION)]
 Ids = Annotated[list[Int], Meta(min_length=1, max_length=MAX_IDS)]
 Seconds = Annotated[float, Meta(ge=-1e20, le=1e20)]  # the bounds also keep NaN out
+Ranges = Annotated[list[tuple[Count, Count]], Meta(min_length=1)]
 Name = int | str
 
 
@@ -142,6 +143,9 @@ class Pool(Event):
     layout: Layout | str | None = None
     ndim: int | None = None  # the rank of the tensor that kernels are meant to be given
     digest: str | None = None  # "kvscope-1" if digests follow kvscope.log.digests
+    width: Size = 1  # the elements of one head in one slot, keys and then values, which `dims` count
+    filled: bool = False  # a block holds unknown content and needs no holder, until a line gives it one
+    numbered: bool = True  # if not, only `store` and `evict` say what it holds, and 0 `blocks` is not known
 
 
 class Ownership(Event):
@@ -202,6 +206,9 @@ class Access(Event):
     layout: Layout | str | None = None
     ndim: int | None = None
     inferred: bool = False  # worked out from a scheduler's output, and not seen to happen
+    heads: list[int] | None = None
+    dims: Ranges | None = None  # the [start, stop) ranges of the pool's `width` that it touches
+    anonymous: bool = False  # of no known request, yet not padding; what it writes is unknown
 
     def __post_init__(self) -> None:
         if self.slots is None and self.length is None:
@@ -236,6 +243,7 @@ class Copy(Event):
     src_layout: Layout | str | None = None
     dst_layout: Layout | str | None = None
     inferred: bool = False
+    dims: Ranges | None = None
 
 
 class Digest(Event):
@@ -311,6 +319,8 @@ class Store(Event):
     parent: Name | None = None
     tokens: list[int] = []
     request: str | None = None  # whose KV it is; a node without a parent takes its identity
+    identity: dict[str, Any] = {}  # for a node that has no request to take it from
+    copies: Count = 1  # how many the pool now has: an engine may cache equal blocks twice
 
 
 class Evict(Event):
@@ -318,8 +328,9 @@ class Evict(Event):
 
     node: Name
     pool: str
-    reason: str | None = None  # "lru", or "orphan" when an ancestor left the tree
+    reason: str | None = None  # "lru", "orphan", "cleared", "moved" or "removed"
     by: str | None = None  # the request that needed the room
+    copies: Count = 0  # how many the pool still has
 
 
 OPS: dict[str, type[Event]] = {

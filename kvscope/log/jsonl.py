@@ -64,7 +64,7 @@ def read(file: IO[bytes], store: Callable[[list[Event]], None], notes: list[str]
     """Validate a log and hand it to `store` in batches. `store` refuses what overflows, as a whole."""
     numbers, validator, done = LineNumbers(), Validator(), 0
     for lines, ended in _batches(file):
-        if not ended and _is_cut_off(lines[0]):
+        if not ended and is_cut_off(lines[0]):
             notes.append(f"line {numbers[done]} is cut off; the {done:,} events before it were read")
             break
         events: list[Event] = []
@@ -135,7 +135,7 @@ def _batches(file: IO[bytes]) -> Iterator[tuple[list[bytes], bool]]:
         data = file.read(BATCH_BYTES)
 
 
-def _is_cut_off(line: bytes) -> bool:
+def is_cut_off(line: bytes) -> bool:
     """Whether a line is the start of a JSON object."""
     try:
         # A cut in a number or an escape looks like a mistake, so leave the last word out.

@@ -87,6 +87,12 @@ class Validator:
             self._names_both(event)
         if event.layers is not None:
             _check_stored(self._pools[event.pool], "layers", event.layers)
+        if event.heads is not None:
+            _check_stored(self._pools[event.pool], "heads", event.heads)
+        if event.dims is not None:
+            _check_dims(self._pools[event.pool], event.dims)
+        if event.anonymous and event.request is not None:
+            raise TraceError("an `anonymous` access cannot name a `request`")
 
     def _copy(self, event: events.Copy) -> None:
         source, target = self._find(event.src), self._find(event.dst)
@@ -102,11 +108,20 @@ class Validator:
             _check_stored(source, "heads", event.src_heads)
         if event.dst_heads is not None:
             _check_stored(target, "heads", event.dst_heads)
+        if source.width != target.width:
+            raise TraceError(f"a copy's pools differ in `width`: {source.width} and {target.width}")
+        if event.dims is not None:
+            _check_dims(target, event.dims)
 
     def _lookup(self, event: events.Lookup) -> None:
         self._names_request(event)
         for pool in event.hits:
             self._find(pool)
+
+    def _store(self, event: events.Store) -> None:
+        self._names_both(event)
+        if event.identity:
+            _check_plain(event.identity, "identity")
 
     def _decide(self, event: events.Decide | events.Note) -> None:
         _check_plain(event.value, "value")
@@ -146,6 +161,11 @@ def _check_stored(pool: Pool, field: str, ids: list[int], advice: str = "") -> N
             f"pool {_brief.repr(pool.pool)} has no {field[:-1]} {min(missing)}: "
             f"its `{field}` are {_brief.repr(stored)}{advice}"
         )
+
+
+def _check_dims(pool: Pool, dims: list[tuple[int, int]]) -> None:
+    if not all(start < stop <= pool.width for start, stop in dims):
+        raise TraceError(f"`dims` must be [start, stop) ranges within the pool's `width` of {pool.width}")
 
 
 def _check_plain(value: object, field: str, depth: int = 0) -> None:

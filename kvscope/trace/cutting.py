@@ -96,7 +96,11 @@ def _opening(log: EventLog, start: int, named: set[str]) -> Iterator[ev.Event]:
         for key, last in head.tables.items()
         if last.row is not None or last.request not in head.finished or last.request in named
     ]
-    stores = [store for copies in head.nodes.values() for store in copies]
+    stores = [
+        replace(first, pool=pool, block=block, copies=number)
+        for first, copies in head.nodes.values()
+        for pool, (block, number) in copies.items()
+    ]
     kept = named | {name for event in (*blocks, *tables, *stores) for name in _requests_in(event)}
     kept |= state.chains.keys() - list(head.finished)[:-LATE_MENTIONS]
     yield from _requests(log, start, kept)
@@ -111,13 +115,14 @@ class _Head:
         self.standing: list[ev.Event] = []
         self.finished: dict[str, ev.Finish] = {}
         self.tables: dict[str, ev.Table] = {}
-        self.nodes: dict[ev.Name, list[ev.Store]] = {}
+        self.nodes: dict[ev.Name, tuple[ev.Store, dict[str, tuple[int | None, int]]]] = {}
+        """The line that describes each node, and its block and number of copies by pool."""
         for event in log.between(0, stop):
             match event:
                 case ev.Table():
                     self.tables[table_key(event)] = event
                 case ev.Store():
-                    self.nodes.setdefault(event.node, []).append(event)
+                    self._store(event)
                 case ev.Evict():
                     self._evict(event)
                 case ev.Finish():
@@ -125,16 +130,17 @@ class _Head:
                 case ev.Config() | ev.Pool() | ev.Vocab() | ev.Group() | ev.Note(what=ev.UNOBSERVED):
                     self.standing.append(event)
 
+    def _store(self, event: ev.Store) -> None:
+        first, copies = self.nodes.get(event.node) or (event, {})
+        copies[event.pool] = event.block, event.copies
+        self.nodes[event.node] = first if first.tokens or not event.tokens else event, copies
+
     def _evict(self, event: ev.Evict) -> None:
-        copies = self.nodes.get(event.node, [])
-        gone = next((n for n, store in reversed(list(enumerate(copies))) if store.pool == event.pool), None)
-        if gone is None:
-            return
-        store = copies.pop(gone)
+        copies = self.nodes[event.node][1] if event.node in self.nodes else {}
+        if (gone := copies.pop(event.pool, None)) and event.copies:
+            copies[event.pool] = gone[0], event.copies
         if not copies:
-            del self.nodes[event.node]
-        elif not gone:  # the first line is the one that describes the node
-            copies[0] = replace(store, pool=copies[0].pool, block=copies[0].block)
+            self.nodes.pop(event.node, None)
 
 
 def _requests(log: EventLog, stop: int, names: set[str]) -> Iterator[ev.Event]:
@@ -159,7 +165,9 @@ def _blocks(pool: PoolShadow) -> Iterator[ev.Event]:
     holds: dict[str, list[int]] = defaultdict(list)
     contents: list[Content] = []
     for number, block in pool.blocks.items():  # free ones too: a use after free finds their content
-        (known if _read(block, contents) else unknown).append(number)
+        whole = _read(block, contents)
+        if not block.unclaimed:
+            (known if whole else unknown).append(number)
         for holder, references in block.holders.items():
             holds[holder] += [number] * len(references)
 
@@ -170,7 +178,8 @@ def _blocks(pool: PoolShadow) -> Iterator[ev.Event]:
     contents.sort(key=lambda content: content[:3])
     for request, group in groupby(contents, lambda content: content.request):
         written = list(group)
-        blocks = sorted({content.slot // pool.size for content in written})
+        numbers = sorted({content.slot // pool.size for content in written})
+        blocks = [number for number in numbers if not pool.blocks[number].unclaimed]
         yield from own(ev.Hold, blocks, request)
         yield from _writes(pool, written)
         yield from own(ev.Release, blocks, request)

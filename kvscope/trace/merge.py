@@ -12,7 +12,7 @@ from kvscope.log.events import Event
 from kvscope.log.store import EventLog, StrPath
 from kvscope.trace.renaming import Renamer, Shared
 from kvscope.trace.survey import Survey
-from kvscope.trace.trace import Trace
+from kvscope.trace.trace import Trace, load
 
 
 def merge(logs: Iterable[Trace | StrPath]) -> Trace:
@@ -62,7 +62,7 @@ def _open(log: Trace | StrPath) -> EventLog:
         return log.log
     if not isinstance(log, str | os.PathLike):
         raise TypeError(f"merge takes traces or paths, and got {log!r:.80}")
-    return EventLog.open(log)
+    return load(log).log
 
 
 def _ranks(surveys: Sequence[Survey]) -> list[int]:

@@ -49,7 +49,7 @@ class Labeller:
         self._remember = remember
         self._requests: dict[str, array[int]] = {}  # [n] is the label of the first n tokens
         self._finished: deque[str] = deque()
-        self._nodes: dict[ev.Name, list[int]] = {}  # the last label, and the number of copies
+        self._nodes: dict[ev.Name, tuple[int, set[str]]] = {}  # the last label, and the pools that hold it
         self._rules: dict[type[ev.Event], Callable[[Any], None]] = {
             ev.Config: self._config,
             ev.Vocab: self._vocab,
@@ -95,6 +95,9 @@ class Labeller:
     def _name(self, node: ev.Name) -> int:
         return int.from_bytes(self._hash(node)[:7]) >> 4 | _LABEL
 
+    def _identity(self, identity: dict[str, Any]) -> dict[str, Any]:
+        return {field: self._value(value) for field, value in identity.items()}
+
     def _settings(self, settings: dict[str, Any]) -> dict[str, Any]:
         return {k: v if isinstance(v, int | float) else self._value(v) for k, v in settings.items()}
 
@@ -117,7 +120,7 @@ class Labeller:
     def _request(self, event: ev.Request) -> None:
         event.tokens = self._chain(0, event.tokens)
         self._requests[event.request] = array("q", [0, *event.tokens])
-        event.identity = {field: self._value(value) for field, value in event.identity.items()}
+        event.identity = self._identity(event.identity)
         event.spans = [(start, self._value(key)) for start, key in event.spans]
         event.options = self._settings(event.options)
 
@@ -160,13 +163,13 @@ class Labeller:
             parent, event.parent = self._nodes.get(event.parent), self._name(event.parent)
             label = parent[0] if parent else event.parent
         event.tokens = self._chain(label, event.tokens)
-        node = self._nodes.setdefault(event.node, [label, 0])
-        node[:] = event.tokens[-1] if event.tokens else node[0], node[1] + 1
-        event.node = self._name(event.node)
+        label, pools = self._nodes.get(event.node) or (label, set())
+        self._nodes[event.node] = event.tokens[-1] if event.tokens else label, pools | {event.pool}
+        event.node, event.identity = self._name(event.node), self._identity(event.identity)
 
     def _evict(self, event: ev.Evict) -> None:
-        if self._remember is not None and (node := self._nodes.get(event.node)):
-            node[1] -= 1
+        if self._remember is not None and not event.copies and (node := self._nodes.get(event.node)):
+            node[1].discard(event.pool)
             if not node[1]:
                 del self._nodes[event.node]
         event.node = self._name(event.node)

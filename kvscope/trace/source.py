@@ -15,10 +15,13 @@ __kvscope_plumbing__ = True
 _PACKAGE = Path(kvscope.__file__).parent
 
 
-def caller() -> str:
-    """The nearest line outside plumbing, as "file:line"."""
+def caller(libraries: tuple[str, ...] = ()) -> str:
+    """The nearest line outside plumbing and these top-level packages, as "file:line"."""
     frame: FrameType = sys._getframe(1)
-    while "__kvscope_plumbing__" in frame.f_globals and frame.f_back:
+    while frame.f_back and (
+        "__kvscope_plumbing__" in frame.f_globals
+        or (libraries and frame.f_globals.get("__name__", "").partition(".")[0] in libraries)
+    ):
         frame = frame.f_back
     return _place(frame.f_code.co_filename, frame.f_lineno)
 

@@ -57,7 +57,7 @@ def test_no_field_carries_a_prompt_through():
             ev.Request("a", [token] * 2, {"salt": word, "id": token}, [(1, word)], {"stop": [word, token]}),
             ev.Append("a", [token]),
             ev.Store(token, "p", 0, None, [token], "a"),
-            ev.Store(word, "p", 1, token, [token], "a"),
+            ev.Store(word, "p", 1, token, [token], None, {"salt": word}),
             ev.Lookup("a", [token], {}, word, 1),
             ev.Write("p", "a", 0, [0, 1], digests=[token, word]),
             ev.Digest(1, [token]),

@@ -4,7 +4,7 @@ from kvscope.analysis.checks import pieces
 from kvscope.analysis.checks.causes import Cause, Ledger
 from kvscope.analysis.checks.checksums import Checksums, Sighting
 from kvscope.analysis.checks.contents import Contents
-from kvscope.analysis.checks.labels import PADDING, Chain
+from kvscope.analysis.checks.labels import PADDING, UNKNOWN, Chain
 from kvscope.analysis.checks.ownership import Owners
 from kvscope.analysis.checks.pieces import Piece
 from kvscope.analysis.checks.races import Races
@@ -27,6 +27,7 @@ class Accesses:
         self.contents = Contents(ledger)
         self.checksums = Checksums(ledger)
         self.layouts = Layouts(ledger)
+        self.anonymous = 0
         self.reads = self.writes = self.slots = self.inferred = 0
         self._runs: dict[str, dict[tuple[PoolShadow, str, Part, int], Run]] = {}  # by request
 
@@ -43,7 +44,7 @@ class Accesses:
         self.writes += 1
         keys, stop, part, fault = self._begin(index, event, pool, chain)
         origin = Origin(index, chain, start, stop - start, pool, part, event.id is not None)
-        size, races = pool.size, self.races
+        size, races, blank = pool.size, self.races, UNKNOWN if event.anonymous else PADDING
         cut = pieces.of_blocks if event.slots is None else pieces.of_slots
         for position, slot, length in cut(keys, start, stop, start, size):
             if slot == -1:
@@ -51,7 +52,11 @@ class Accesses:
             number, low = divmod(slot, size)
             high, block = low + length, pool.blocks.get(number)
             if block is None or request not in block.holders:
-                block = self._trespass(origin, (position, slot, length))
+                block = (
+                    self.admit("write", index, pool, slot, None)[0]
+                    if event.anonymous
+                    else self._trespass(origin, (position, slot, length))
+                )
                 if block is None:
                     continue
             elif chain and chain.lost:
@@ -59,9 +64,9 @@ class Accesses:
                     chain.lost.pop(mended, None)
             if block.runs:
                 disturb(block)
-            labels = chain.between(position, position + length) if chain else [PADDING] * length
+            labels = chain.between(position, position + length) if chain else [blank] * length
             fact = Fact(origin, number, position - low)
-            facts = [fact] * length
+            facts = [None if event.anonymous else fact] * length
             shared = len(block.holders) > 1 and self._shared(block, request)
             for shadow in block.shadows if part is pool.whole else block.select(part):
                 if shared and chain:
@@ -122,7 +127,7 @@ class Accesses:
         if not pool.contains(number):
             return None, outside(self.ledger, (role, index), pool, number, slot, request, under)
         block = pool.block(number)
-        if block is None or block.holders:
+        if block is None or block.holders or block.unclaimed:
             return block, None
         return block, self.owners.freed(role, index, block, slot, request, under)
 
@@ -158,7 +163,8 @@ class Accesses:
                 self.layouts.check((event.op, index), pool, event.request, event.layout, event.ndim) or fault
             )
         self.slots += stop - start
-        return keys, stop, pool.whole if event.layers is None else pool.part(event.layers), fault
+        self.anonymous += event.anonymous
+        return keys, stop, pool.part(event.layers, event.heads, event.dims), fault
 
     def _shared(self, block: Block, request: str | None) -> bool:
         return request in block.holders and any(
@@ -170,7 +176,7 @@ class Accesses:
         (position, slot, length), pool, chain = piece, origin.pool, origin.chain
         request = chain.name if chain else None
         block, stray = pool.block(slot // pool.size), None
-        if block is not None and (block.holders or chain is None):
+        if block is not None and not block.unclaimed and (block.holders or chain is None):
             stray = self.owners.stray(origin.index, block, slot, request, position)
         block, fault = self.admit("write", origin.index, pool, slot, request, stray)
         if cause := stray or fault:

@@ -33,7 +33,7 @@ class Route(NamedTuple):
     heads: tuple[int, int] | None = None
 
     def target(self, part: Part) -> Part:
-        return part if self.heads is None else Part(part.layers, frozenset(self.heads[1:]))
+        return part if self.heads is None else part._replace(heads=frozenset(self.heads[1:]))
 
 
 class Cargo(NamedTuple):
@@ -90,8 +90,9 @@ class Copies:
     def _routes(self, event: Copy, source: PoolShadow, target: PoolShadow) -> list[Route]:
         alike = source.event.heads == target.event.heads and source.whole == target.whole
         if alike and event.src_heads is None and event.dst_heads is None:
-            return [Route(source.whole if event.layers is None else source.part(event.layers))]
-        layers = source.part(sorted(target.whole.layers) if event.layers is None else event.layers).layers
+            return [Route(source.part(event.layers, None, event.dims))]
+        named = sorted(target.whole.layers) if event.layers is None else event.layers
+        layers, _, dims = source.part(named, None, event.dims)
         ours, theirs = _heads(event, source, target)
         if not (source.whole.heads.issuperset(ours) and target.whole.heads.issuperset(theirs)):
             raise UndeclaredError
@@ -99,8 +100,8 @@ class Copies:
         same = frozenset(head for head, sender in senders.items() if head == sender)
         moved = [(sender, head) for head, sender in senders.items() if head != sender]
         return [
-            Route(Part(layers, same)),
-            *(Route(Part(layers, frozenset(pair[:1])), pair) for pair in moved),
+            Route(Part(layers, same, dims)),
+            *(Route(Part(layers, frozenset(pair[:1]), dims), pair) for pair in moved),
         ]
 
     def _lift(

@@ -27,7 +27,9 @@ def summary(state: State, findings: int) -> dict[str, int]:
 
 
 def not_observed(state: State) -> list[str]:
-    return [*_log(state), *_accesses(state), *_digests(state), *_decisions(state)]
+    if state.unobserved and state.pools and not any(pool.event.numbered for pool in state.pools.values()):
+        return list(_log(state))  # a stream of KV events, whose own notes say what it lacks
+    return [*_log(state), *_leaks(state), *_accesses(state), *_digests(state), *_decisions(state)]
 
 
 def _log(state: State) -> Iterator[str]:
@@ -41,12 +43,24 @@ def _log(state: State) -> Iterator[str]:
         yield f"The engine raised {quoted(state.errors[0], 200)}; an error is not a finding by itself."
     if state.skipped:
         yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
+
+
+def _leaks(state: State) -> Iterator[str]:
     if not state.ended:
         yield "The log has no `end`, so leaks were not checked. A live engine adds one when it is closed."
 
 
 def _accesses(state: State) -> Iterator[str]:
     accesses = state.accesses
+    if accesses.anonymous and not state.chains:
+        owned = any(not block.unclaimed for pool in state.pools.values() for block in pool.blocks.values())
+        checked = "order, bounds and ownership" if owned else "order and bounds"
+        yield f"No request is declared, so only {checked} were checked, and not what slots hold."
+    elif accesses.anonymous:
+        yield (
+            f"Accesses of no known request: {accesses.anonymous:,}. "
+            "What they read was not checked, nor were later reads of what they wrote."
+        )
     if not accesses.reads:
         yield "The log has no reads, so no slot's content was checked."
     if not accesses.writes:

@@ -32,6 +32,8 @@ class Owners:
             elif op is Release:
                 self._release(index, event, block)
             else:
+                if block.runs and block.unclaimed:
+                    disturb(block)
                 if op is Alloc:
                     self._alloc(index, event, block)
                 elif not block.holders:
@@ -113,7 +115,7 @@ class Owners:
         block.reset(index, UNWRITTEN)
 
     def _revive(self, index: int, event: Ownership, block: Block) -> None:
-        if isinstance(event, Adopt):
+        if isinstance(event, Adopt) or block.unclaimed:
             self.adopted += 1
             block.blames = ()
             block.reset(index, UNKNOWN)

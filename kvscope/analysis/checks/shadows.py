@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 
 from kvscope.analysis.checks.causes import Cause
-from kvscope.analysis.checks.labels import UNWRITTEN, Blank, Chain, Label
+from kvscope.analysis.checks.labels import UNKNOWN, UNWRITTEN, Blank, Chain, Label
 from kvscope.layouts import Layout
 from kvscope.log.events import Name, Pool
 
@@ -23,10 +23,11 @@ class UndeclaredError(Exception):
 
 
 class Part(NamedTuple):
-    """Some layers of some heads."""
+    """Some elements of some heads of some layers."""
 
     layers: frozenset[int]
     heads: frozenset[int]
+    dims: frozenset[int]
 
 
 class Origin(Struct):
@@ -104,12 +105,16 @@ class Partition:
         """The finer partition, the old part that each added one came from, and the parts inside `by`."""
         if by not in self._cuts:
             parts, parents, inside = list(self.parts), [], []
-            for number, (layers, heads) in enumerate(self.parts):
-                both = Part(layers & by.layers, heads & by.heads)
+            for number, (layers, heads, dims) in enumerate(self.parts):
+                both = Part(layers & by.layers, heads & by.heads, dims & by.dims)
                 if all(both):
                     inside.append(number)
                     parts[number] = both
-                    for rest in Part(layers - both.layers, heads), Part(both.layers, heads - both.heads):
+                    for rest in (
+                        Part(layers - both.layers, heads, dims),
+                        Part(both.layers, heads - both.heads, dims),
+                        Part(both.layers, both.heads, dims - both.dims),
+                    ):
                         if all(rest):
                             parts.append(rest)
                             parents.append(number)
@@ -135,12 +140,17 @@ class Block:
         self.holders: dict[str, list[int]] = {}  # the event behind each of a holder's references
         self.taken = self.freed = -1  # the latest alloc or adopt, and the latest release that left it free
         self.partition = pool.partition
-        self.shadows = [Shadow([UNWRITTEN] * pool.size, [None] * pool.size, {}, {})]
+        self.shadows = [Shadow([pool.blank] * pool.size, [None] * pool.size, {}, {})]
         self.runs: dict[Run, None] = {}  # whose reads of it are not stamped yet
         self.blames: tuple[Blame, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.pool.name} block {self.number}"
+
+    @property
+    def unclaimed(self) -> bool:
+        """Whether the log has yet to say who holds it, in a pool that was filled beforehand."""
+        return self.taken < 0 and self.pool.event.filled
 
     def select(self, part: Part) -> list[Shadow]:
         """The shadows of exactly these layers and heads."""
@@ -187,10 +197,11 @@ class PoolShadow:
         self.size = event.block_size
         self.sink = frozenset(event.sink)
         self.dtype = event.layout.dtype if isinstance(event.layout, Layout) else None
-        self.whole = Part(frozenset(event.layers), frozenset(event.heads))
+        self.whole = Part(frozenset(event.layers), frozenset(event.heads), frozenset(range(event.width)))
+        self.blank = UNKNOWN if event.filled else UNWRITTEN
         self.partition = Partition([self.whole])
         self.blocks: dict[int, Block] = {}  # never the sink's
-        self._parts: dict[tuple[int, ...], Part] = {}
+        self._parts: dict[tuple[object, ...], Part] = {}
 
     def contains(self, number: int) -> bool:
         return 0 <= number < self.event.blocks
@@ -201,11 +212,23 @@ class PoolShadow:
             self.blocks[number] = Block(self, number)
         return self.blocks.get(number)
 
-    def part(self, layers: list[int]) -> Part:
-        key = tuple(layers)
+    def part(
+        self,
+        layers: list[int] | None,
+        heads: list[int] | None = None,
+        dims: list[tuple[int, int]] | None = None,
+    ) -> Part:
+        """None stands for all."""
+        if layers is None and heads is None and dims is None:
+            return self.whole
+        key = (None if layers is None else tuple(layers), tuple(heads or ()), tuple(dims or ()))
         if key not in self._parts:
-            part = Part(frozenset(layers), self.whole.heads)
-            if not part.layers <= self.whole.layers:
+            part = Part(
+                self.whole.layers if layers is None else frozenset(layers),
+                frozenset(heads) if heads else self.whole.heads,
+                frozenset().union(*(range(*span) for span in dims)) if dims else self.whole.dims,
+            )
+            if not all(map(frozenset.issubset, part, self.whole)):
                 raise UndeclaredError
             self._parts[key] = self.whole if part == self.whole else part
         return self._parts[key]

@@ -42,6 +42,10 @@ class Sites:
         return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), at)
 
     def _text(self, event: Event) -> str:
+        if isinstance(event, Access) and event.anonymous:
+            named = ("layer", event.layers), ("head", event.heads)
+            parts = [numbered(noun, ids) for noun, ids in named if ids]
+            return ", ".join([self._side(event.pool, event.slots) if event.slots else event.pool, *parts])
         if isinstance(event, Access):
             length = event.size
             rows = "padding rows"
