@@ -146,7 +146,8 @@ _RULES: dict[type[Event], Callable[[Validator, Any], None]] = {
         (events.Append, events.Rollback, events.Preempt, events.Finish), Validator._names_request
     ),
     **dict.fromkeys((*events.Ownership.__subclasses__(), events.Evict), Validator._names_pool),
-    **dict.fromkeys((events.Table, events.Store), Validator._names_both),
+    events.Table: Validator._names_both,
+    events.Store: Validator._store,
 }
 
 
