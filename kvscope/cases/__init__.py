@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -16,7 +17,7 @@ from kvscope.engine.replies import SideBySide, reply_tokens
 from kvscope.log import events
 from kvscope.trace import Trace
 
-__all__ = ["CASES", "diff", "replies", "run", "start"]
+__all__ = ["CASES", "diff", "factory", "replies", "run", "start"]
 
 _MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
 
@@ -49,6 +50,19 @@ def run(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any
     if drive := CASES[name].drive:
         return drive(*_recipe(name, variant, seed, engine_options))
     return run_to_end(start(name, variant, seed, **engine_options))
+
+
+def factory(name: str, variant: str = "broken") -> partial[Engine]:
+    """`Engine` with a variant's parts, and none of its workload: what `kvscope.hunt` takes.
+
+    Of the case's settings it keeps only those without which the fault is not in use, such as the model.
+    """
+    case, chosen = CASES[name], CASES[name].variant(variant)
+    if case.pipelined:
+        raise ValueError(f"{name} takes a pipeline, and no one engine; kvscope.cases.run gives its trace")
+    _, options = _recipe(name, variant, 0, {})
+    kept = {option: options[option] for option in (*case.needs, *chosen.needs)}
+    return partial(Engine, **kept, parts=list(chosen.parts))
 
 
 def _recipe(

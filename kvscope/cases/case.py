@@ -18,6 +18,8 @@ class Variant:
     """Settings that differ from the case's."""
     prompts: Mapping[str, str] | None = None
     """A workload of its own, if the case's does not reach what this variant leaves open."""
+    needs: tuple[str, ...] = ()
+    """Those of its settings that are part of what is wrong, and not of the workload."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Case:
     variants: Mapping[str, Variant]
     drive: Callable[[Mapping[str, str], dict[str, Any]], Trace] | None = None
     """Runs prompts under engine options, if one engine stepping through them is not enough."""
+    needs: tuple[str, ...] = ()
+    """Those of its settings without which the faulty part is not in use."""
+    pipelined: bool = False
 
     def variant(self, name: str) -> Variant:
         if name not in self.variants:

@@ -89,4 +89,5 @@ CASE = Case(
         "write-side-only": Variant("the entry's writer is mended, and its reader is not", (WrongReader,)),
     },
     drive=hand_over,
+    needs=("layout",),
 )

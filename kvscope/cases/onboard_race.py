@@ -43,6 +43,7 @@ CASE = Case(
             "fewer host hits, so fewer races: alice's blocks are lost, but bob's still come back",
             (NoWaitForOnboard,),
             {"host_blocks": 5},
+            needs=("host_blocks",),
         ),
     },
 )

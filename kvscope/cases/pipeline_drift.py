@@ -106,4 +106,5 @@ CASE = Case(
         ),
     },
     drive=converse,
+    pipelined=True,
 )

@@ -53,6 +53,7 @@ CASE = Case(
             "the paged back end cuts its own locations, and the run uses the other",
             (CutsInOneBackend,),
             {"attention": "gather"},
+            needs=("attention",),
         ),
         "stale-padding": Variant(
             "the lengths agree, but the padded tail keeps live slots from the last replay",
@@ -66,4 +67,5 @@ CASE = Case(
             },
         ),
     },
+    needs=("model",),
 )

@@ -63,6 +63,12 @@ def combine(part: type[T], classes: list[type]) -> type[T]:
     return bases[0] if len(bases) == 1 else type(part.__name__, tuple(bases), {})
 
 
+def make_backend(device: torch.device, settings: Settings, recorder: Recorder, pools: Any) -> Backend:
+    if device.type == "cuda":
+        return CudaStreams(device, settings.delay, recorder.now, pools)
+    return CpuQueues(settings.seed, settings.delay, recorder.now)
+
+
 class Parts:
     def __init__(self, settings: Settings, model: Model, recorder: Recorder, classes: dict[type, type]):
         def build(part: type[T], *args: Any) -> T:
@@ -74,11 +80,7 @@ class Parts:
         pages = allocate_pools(settings, network, recorder)
         width = min(settings.device_blocks, -(-network.max_positions // settings.block_size))
         tables = torch.zeros(settings.max_batch, width, dtype=torch.int64, device=device)
-        backend: Backend
-        if device.type == "cuda":
-            backend = CudaStreams(device, settings.delay, recorder.now, pages)
-        else:
-            backend = CpuQueues(settings.seed, settings.delay, recorder.now)
+        backend = make_backend(device, settings, recorder, pages)
 
         self.streams = build(Streams, backend, device, recorder)
         self.cache = build(Cache, pages, tables, self.streams, recorder)
