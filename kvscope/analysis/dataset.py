@@ -22,7 +22,7 @@ def to_xarray(log: EventLog, steps: slice | None = None) -> xr.Dataset:
     found = Steps(found.labels[:stop], found.ends[:stop], found.real)
     requests, width, totals = _measure(log, found, rows)
     pools = [blocks.pool for blocks in totals.pools.values()]
-    depth = max((pool.blocks for pool in pools), default=0)
+    depth = max((pool.blocks for pool in pools if pool.numbered), default=0)
     each = len(pools) * (5 * depth + 8 * len(requests) * width)
     if each * len(rows) > MAX_BYTES:
         first = found.labels[rows[0]]
@@ -121,6 +121,9 @@ def _sample(
     tables = np.full((len(rows), len(pools), len(requests), width), NONE, np.int64)
     state_now, references_now = np.zeros(state.shape[1:], np.int8), np.zeros(state.shape[1:], np.int32)
     for number, blocks in enumerate(measured.pools.values()):
+        if not blocks.pool.numbered:
+            state_now[number] = NONE
+            continue
         state_now[number, blocks.pool.blocks :] = NONE
         state_now[number, [block for block, code in blocks.states.items() if code == SINK]] = SINK
 
@@ -133,7 +136,7 @@ def _sample(
             continue
         for pool, blocks in totals.pools.items():
             held = totals.state.blocks[pool]
-            numbers = [number for number in touched[pool] if 0 <= number < blocks.pool.blocks]
+            numbers = [number for number in touched[pool] if 0 <= number < min(blocks.pool.blocks, depth)]
             state_now[pools[pool], numbers] = [blocks.states.get(number, FREE) for number in numbers]
             references_now[pools[pool], numbers] = [len(held[n].holders) if n in held else 0 for n in numbers]
             touched[pool].clear()

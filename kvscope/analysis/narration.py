@@ -1,6 +1,7 @@
 """One plain sentence for each event: what happened, and why."""
 
 import json
+import re
 
 from kvscope.analysis.state import Change, State
 from kvscope.analysis.words import count, listing, numbered, positions
@@ -78,10 +79,17 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             return f"{event.request} {how}" + (f", having said {quote(reply, 80)}" if reply else ".")
         case ev.Rollback():
             return f"{event.request} is cut back to {count(event.length, 'token')}."
+        case ev.Step() if state.tree_only:
+            return "A step begins."
         case ev.Step():
             active = [request.status for request in state.requests.values() if not request.finished]
             running = active.count("running")
             return f"A step begins with {count(running, 'request')} running, {len(active) - running} waiting."
+        case ev.Pool(numbered=False):
+            size = f"has {count(event.blocks, 'block')}" if event.blocks else "is of unknown size"
+            return f"The {event.pool} pool {size}. The log says what it holds, but not in which blocks."
+        case ev.Cut():
+            return "Earlier steps were cut. The next lines rebuild the cache as they left it."
         case ev.Pool():
             slots = count(event.block_size, "token")
             return f"The {event.pool} pool starts with {count(event.blocks, 'free block')} of {slots} each."
@@ -94,10 +102,11 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
                 + "."
             )
         case ev.Decide():
-            value = json.dumps(event.value)
-            return f"Rank {event.rank} decides {event.what} = {value:.80} for group {event.group}."
+            return f"Rank {event.rank} decides {event.what} = {_value(event):.80} for group {event.group}."
+        case ev.Note(what=ev.UNOBSERVED, value=str(sentence)):
+            return f"Not observed: {sentence:.300}"
         case ev.Note():
-            return f"The engine notes {event.what}: {json.dumps(event.value):.160}."
+            return f"The engine notes {event.what}: {_value(event):.160}."
         case ev.Group():
             return f"In group {event.group}, {numbered('rank', event.ranks)} must decide alike."
         case ev.Error():
@@ -111,6 +120,11 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
     return "The log notes the text of new tokens."
 
 
+def _value(event: ev.Decide | ev.Note) -> str:
+    keyed = not event.public and isinstance(event.value, str) and re.fullmatch("#[0-9a-f]{16}", event.value)
+    return f"a withheld value ({event.value})" if keyed else json.dumps(event.value)
+
+
 def _blocks(pool: str, blocks: list[int]) -> str:
     return numbered(f"{pool} block", blocks) if blocks else f"no valid slot of the {pool} pool"
 
@@ -118,6 +132,9 @@ def _blocks(pool: str, blocks: list[int]) -> str:
 def _access(event: ev.Access, change: Change, state: State) -> str:
     length, where = event.size, _blocks(event.pool, change.touched[0][1])
     layers = f" in {numbered('layer', event.layers)}" if event.layers else ""
+    if event.anonymous:
+        verb = "written to" if isinstance(event, ev.Write) else "read from"
+        return f"{count(length, 'slot is', 'slots are')} {verb} {where}{layers}, for no known request."
     if event.request is None:
         rows = count(length, "padding row")
         if set(event.slots or ()) == {-1}:
@@ -207,12 +224,16 @@ def _lookup(event: ev.Lookup, state: State) -> str:
 
 def _node(event: ev.Store | ev.Evict, change: Change, state: State) -> str:
     if change.node is None:
-        return f"Node {event.node}, which this log never stored, is evicted from the {event.pool} pool."
-    text, copies = quote(state.text(change.node.tokens)), change.node.blocks
+        node = f"Node {event.node}" if state.pools[event.pool].numbered else "A block"
+        return f"{node}, which this log never stored, is evicted from the {event.pool} pool."
+    tokens, copies = change.node.tokens, change.node.blocks
+    text = quote(state.text(tokens)) if tokens else "A block of unknown tokens"
     place = (
         numbered(f"{event.pool} block", change.touched[0][1]) if change.touched else f"the {event.pool} pool"
     )
     if isinstance(event, ev.Store):
+        if event.copies > 1:
+            return f"{text} is stored again in {place}, which now has {event.copies:,} copies of it."
         if len(copies) == 1:
             return (
                 f"{text} joins the reuse tree in {place}, where a request with the same prefix can find it."
@@ -221,6 +242,8 @@ def _node(event: ev.Store | ev.Evict, change: Change, state: State) -> str:
     why = {
         "lru": f", as it has been idle longest and {event.by or 'a request'} needs room",
         "orphan": ", as the prefix that leads to it is going",
+        "moved": ", as it has moved",
+        "cleared": ", as the whole cache is reset",
     }.get(event.reason or "", "")
     rest = f"a copy stays on the {listing(copies)}" if copies else "no copy is left"
     return f"{text} is evicted from {place}{why}; {rest}."

@@ -21,6 +21,9 @@ from kvscope.log.events import CACHE, Name
 KEEP_FINISHED = 6
 """How many finished requests stay listed after they have let go of their blocks."""
 
+LABELS = 1 << 48
+"""Tokens from here up are the keyed labels of a private trace."""
+
 
 class Block(Struct, array_like=True):
     holders: list[str] = []  # one entry a reference
@@ -62,6 +65,10 @@ class Node(Struct, array_like=True):
     rank: int
     prefix: int  # a hash of its identity and all tokens up to its last, the same on every rank
     blocks: dict[str, int | None] = {}
+    repeats: dict[str, int] = {}  # the number of copies, in each pool that has several
+
+    def copies(self, pool: str) -> int:
+        return self.repeats.get(pool, int(pool in self.blocks))
 
 
 class Flight(Struct, array_like=True):
@@ -86,6 +93,10 @@ class Change:
     follows: int | None = None  # the record that a wait or sync is for
 
 
+def _unspelled(token: int) -> str:
+    return f" {token}" if token < LABELS else f" ·{token & 0xFFF:03x}"
+
+
 class State(Struct):
     count: int = 0
     """How many events have been applied."""
@@ -95,14 +106,21 @@ class State(Struct):
     retired: list[str] = []
     nodes: dict[Name, Node] = {}
     twins: dict[int, list[Name]] = {}  # nodes by prefix
+    resident: dict[str, int] = {}  # copies of nodes, by pool
     vocab: dict[int, str] = {}
     flights: dict[str, list[Flight]] = {}  # by lane, oldest first
     tables: Tables = msgspec.field(default_factory=Tables)
     ordering: Ordering = msgspec.field(default_factory=Ordering)
     explicit_tables: bool = False
 
+    @property
+    def tree_only(self) -> bool:
+        """Whether no pool numbers its blocks, as in an engine's stream of KV events."""
+        return not self.requests and not any(pool.numbered for pool in self.pools.values())
+
     def pieces(self, tokens: Sequence[int | None]) -> list[str]:
-        return mend(["" if token is None else self.vocab.get(token, f" {token}") for token in tokens])
+        vocab = self.vocab
+        return mend(["" if t is None else vocab[t] if t in vocab else _unspelled(t) for t in tokens])
 
     def text(self, tokens: Sequence[int | None]) -> str:
         return "".join(self.pieces(tokens))
@@ -135,7 +153,7 @@ class State(Struct):
             case ev.Vocab():
                 self.vocab.update(zip(event.tokens, event.texts, strict=True))
             case ev.Pool():
-                self.pools[event.pool], self.blocks[event.pool] = event, {}
+                self.pools[event.pool], self.blocks[event.pool], self.resident[event.pool] = event, {}, 0
             case ev.End():
                 for flights in self.flights.values():
                     self._land(flights, len(flights), change)
@@ -216,6 +234,9 @@ class State(Struct):
             ]
         used = table if event.slots is None else [slot // size for slot in event.slots]
         change.touched.append((event.pool, [b for b in dict.fromkeys(used) if 0 <= b < pool.blocks]))
+        if event.anonymous and isinstance(event, ev.Write):
+            for slot in self.tables.slots(event, size):
+                self._fill(event.pool, slot, None, None, 0)
         if request is None or event.request is None:
             return
         if not self.explicit_tables:
@@ -260,29 +281,48 @@ class State(Struct):
                 self._land(flights, sum(flight.index <= host.get(lane, -1) for flight in flights), change)
 
     def _tree(self, event: ev.Store | ev.Evict, change: Change) -> None:
-        if isinstance(event, ev.Store):
-            if event.node not in self.nodes:
-                owner = self.requests.get(event.request or "")
-                identity = owner.identity if owner and event.parent is None else {}
-                parent = None if event.parent is None else self.nodes.get(event.parent)
-                stem = parent.prefix if parent else crc32(json.dumps(identity, sort_keys=True).encode())
-                prefix = hash((stem, *event.tokens))
-                self.nodes[event.node] = Node(event.parent, event.tokens, identity, event.rank, prefix)
-                self.twins.setdefault(prefix, []).append(event.node)
-            change.node = self.nodes[event.node]
-            block = change.node.blocks[event.pool] = event.block
-        elif event.node in self.nodes:
-            change.node = self.nodes[event.node]
-            block = change.node.blocks.pop(event.pool, None)
-            if not change.node.blocks:
-                del self.nodes[event.node]
-                self.twins[change.node.prefix].remove(event.node)
-                if not self.twins[change.node.prefix]:
-                    del self.twins[change.node.prefix]
-        else:
+        node, stores = self.nodes.get(event.node), isinstance(event, ev.Store)
+        if isinstance(event, ev.Store) and (node is None or (event.tokens and not node.tokens)):
+            node = self._place(event, node)
+        if node is None:
             return
+        change.node, before = node, node.copies(event.pool)
+        if isinstance(event, ev.Store):
+            node.blocks[event.pool] = event.block
+        block = node.blocks.get(event.pool)
+        copies = max(event.copies, 1) if stores else min(event.copies, before)
+        self.resident[event.pool] += copies - before
+        node.repeats.pop(event.pool, None)
+        if copies > 1:
+            node.repeats[event.pool] = copies
+        elif not copies:
+            node.blocks.pop(event.pool, None)
+        if not node.blocks:
+            self._remove(event.node)
         if block is not None:
             change.touched.append((event.pool, [block]))
+
+    def _place(self, event: ev.Store, old: Node | None) -> Node:
+        """`old` is the node as it stood, if it came without tokens."""
+        owner = self.requests.get(event.request or "")
+        identity = owner.identity if owner and event.parent is None else event.identity
+        parent = None if event.parent is None else self.nodes.get(event.parent)
+        stem = parent.prefix if parent else crc32(json.dumps(identity, sort_keys=True).encode())
+        node = Node(event.parent, event.tokens, identity, event.rank, hash((stem, *event.tokens)))
+        if not event.tokens and not self.pools[event.pool].numbered:  # nothing says whose twin it is
+            node.prefix = crc32(str(event.node).encode())
+        if old:
+            node.blocks, node.repeats = old.blocks, old.repeats
+            self._remove(event.node)
+        self.nodes[event.node] = node
+        self.twins.setdefault(node.prefix, []).append(event.node)
+        return node
+
+    def _remove(self, name: Name) -> None:
+        prefix = self.nodes.pop(name).prefix
+        self.twins[prefix].remove(name)
+        if not self.twins[prefix]:
+            del self.twins[prefix]
 
     def _map(self, name: str, pool: str, start: int, blocks: list[int], change: Change) -> None:
         request = self.requests.get(name)

@@ -20,9 +20,19 @@ class StepSummary:
         self._said: dict[str, str] = {}
         self._finished: list[str] = []
         self._arrived: list[str] = []
+        self._churn: Counter[str] = Counter()  # in pools that have no block numbers, and so no copies
+        self._reset = self._tree_only = False
 
     def add(self, event: ev.Event, change: Change, state: State) -> None:
         match event:
+            case ev.Step():
+                self._tree_only = state.tree_only
+            case ev.Evict(reason="cleared"):
+                self._reset = True
+            case ev.Store() | ev.Evict() if not state.pools[event.pool].numbered:
+                self._churn[
+                    f"{'stored in' if isinstance(event, ev.Store) else 'removed from'} {event.pool}"
+                ] += 1
             case ev.Write(request=str(name)):
                 length = event.size if event.count is None else min(event.size, event.count)
                 self._written.setdefault(name, set()).update(range(event.start, event.start + length))
@@ -58,7 +68,8 @@ class StepSummary:
             "onboard": "onboarded",
             "copy": "copied",
         }
-        clauses = [listing(self._before, 3)]
+        clauses = ["the cache is reset" * self._reset, listing(self._before, 3)]
+        clauses += [f"{count(n, 'block is', 'blocks are')} {fate}" for fate, n in self._churn.items()]
         clauses += [
             f"{count(n, 'block is', 'blocks are')} {fate}"
             for kind, fate in fates.items()
@@ -79,4 +90,5 @@ class StepSummary:
         ):
             if names:
                 clauses.append(f"{listing(names)} {verb if len(names) == 1 else plural}")
-        return ("; ".join(filter(None, clauses + self._after)) or "no request makes progress") + "."
+        idle = "the tree does not change" if self._tree_only else "no request makes progress"
+        return ("; ".join(filter(None, clauses + self._after)) or idle) + "."

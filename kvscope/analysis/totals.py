@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from math import nan, prod
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvscope.analysis.state import Change, State
 from kvscope.layouts import Layout
-from kvscope.log.events import Access, Copy, Event, Lookup, Pool, Step, Table
+from kvscope.log.events import Access, Copy, Event, Evict, Lookup, Pool, Step, Store, Table
 from kvscope.log.store import EventLog
 
 STATES = ("free", "cached", "held", "in flight", "sink")
@@ -56,6 +58,13 @@ class Blocks:
                 self.counts[old] -= 1
                 self.counts[new] += 1
                 self.states[number] = new
+
+    def recount(self, change: Change, state: State) -> None:
+        """Where blocks have no numbers, the tree says how many are cached, and how large they are."""
+        cached = self.counts[CACHED] = state.resident[self.pool.pool]
+        self.counts[FREE] = max(self.pool.blocks - cached, 0)
+        if change.node and len(change.node.tokens) > self.pool.block_size:
+            self.pool = replace(self.pool, block_size=len(change.node.tokens))
 
 
 class Hit(NamedTuple):
@@ -107,6 +116,8 @@ class Totals:
             self.pools[pool].update(numbers, self.state)
         if isinstance(event, Copy):
             self._copy(row, event)
+        elif isinstance(event, Store | Evict) and not self.state.pools[event.pool].numbered:
+            self.pools[event.pool].recount(change, self.state)
         elif isinstance(event, Lookup):
             request = self.state.requests.get(event.request)
             self.hits.append(Hit(row, event.request, len(request.tokens) if request else 0, event.hits))

@@ -12,6 +12,7 @@ from kvscope.analysis.holders import Holders, holders
 from kvscope.analysis.lineage import Lineage, why
 from kvscope.analysis.misses import Miss, why_miss
 from kvscope.analysis.words import count
+from kvscope.kvevents import captures
 from kvscope.log.events import OPS, Event
 from kvscope.log.store import EventLog, StrPath
 from kvscope.log.validation import unknown
@@ -115,5 +116,8 @@ class Trace:
 
 
 def load(path: StrPath) -> Trace:
-    """Open a saved trace or an event log, whatever its name. Bad input raises `TraceError`."""
-    return Trace(EventLog.open(path))
+    """Open a trace, an event log or a capture of KV events, whatever its name.
+
+    Bad input raises `TraceError`.
+    """
+    return Trace(captures.read(path) if captures.is_capture(path) else EventLog.open(path))
