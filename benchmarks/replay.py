@@ -17,7 +17,8 @@ from kvscope import replay
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:
-    return min(timeit.repeat(work, "gc.enable()", timer=time.process_time, repeat=repeats, number=1))
+    setup = "gc.enable(); gc.collect()"  # or a short run pays for freeing the tree of the long one before it
+    return min(timeit.repeat(work, setup, timer=time.process_time, repeat=repeats, number=1))
 
 
 def scaled(workload: replay.Workload, path: Path, copies: int = 1, split: int = 1) -> Path:

@@ -49,9 +49,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
             path = Path(name).resolve()
             if path in taken:
                 raise ValueError(f"{flag} {name} would overwrite {taken[path]}")
-            if path.is_dir() or not path.parent.is_dir():
-                cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-                raise ValueError(f"cannot write {name}: {cause}")
+            if path.exists() and not path.is_file():
+                raise ValueError(f"cannot write {name}: it is not a plain file")
+            if not path.parent.is_dir():
+                raise ValueError(f"cannot write {name}: its folder does not exist")
             taken[path] = f"the file of {flag}"
     if args.plot is not None and Path(args.plot).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--plot writes a web page, so {args.plot} should end in .html")
@@ -84,7 +85,7 @@ def _run(args: argparse.Namespace) -> int:
         say(sweep or result)
         if args.output:
             say(
-                f"\nSaved {args.output}. In it, one token stands for a block of {args.block_size}, "
+                f"\nSaved {args.output}. In it, one token stands for a block of {args.block_size} tokens, "
                 'and requests are named by their lines, such as "line 1".'
             )
     return CLEAN

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from kvscope.analysis.words import count
 from kvscope.engine.settings import Positive, parse
 from kvscope.log.events import MAX_POSITION, Count
-from kvscope.log.jsonl import _is_cut_off
+from kvscope.log.jsonl import is_cut_off
 from kvscope.log.store import StrPath
 
 BLOCK_SIZE = 512
@@ -84,7 +84,7 @@ def _lines(file: Iterable[bytes], workload: Workload) -> Iterator[tuple[int, _Li
             line = _decode(text)
             _check_length(line, workload.block_size)
         except (ValueError, RecursionError) as error:
-            if not _is_cut_off(text):
+            if not is_cut_off(text):
                 raise ValueError(f"line {number}: {_explain(text, error)}") from None
             cut = number
         else:

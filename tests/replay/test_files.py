@@ -116,7 +116,7 @@ def test_the_command_saves_a_trace_and_a_chart(path, tmp_path, capsys):
         (["-o", "requests.jsonl"], "would overwrite the request trace"),
         (["-o", "a.html", "--plot", "a.html"], "would overwrite the file of -o"),
         (["-o", "missing/run.kvtrace"], "folder does not exist"),
-        (["-o", "."], "it is a folder"),
+        (["-o", "."], "not a plain file"),
         (["--plot", "chart.png"], "should end in .html"),
         (["--block-size", "16"], "line "),
     ],
