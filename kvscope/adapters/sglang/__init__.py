@@ -1,0 +1,128 @@
+"""Recording SGLang. docs/sglang.md says what is seen, what is inferred, and what is not observed."""
+
+import logging
+import sys
+from collections.abc import Callable
+from functools import wraps
+from importlib.metadata import version
+from typing import Any
+
+from kvscope.adapters.recording import Recording
+from kvscope.adapters.sglang.batches import Batches
+from kvscope.adapters.sglang.cache import Cache, allocator_of, is_a
+from kvscope.adapters.sglang.calls import Calls
+from kvscope.adapters.sglang.host import Host
+
+__kvscope_plumbing__ = True
+
+TESTED = ("1.0.1",)
+
+logger = logging.getLogger("kvscope")
+
+
+def attach(obj: Any, recording: Recording) -> None:
+    """Record a Scheduler, or a cache that is driven without one."""
+    tree = _cache_of(obj)
+    allocator, scheduled = allocator_of(tree), tree is not obj
+    group = "ranks"
+    if scheduled:
+        recording.rank, group = _place(obj)
+    settings = {
+        "version": version("sglang"),
+        "cache": type(tree).__name__,
+        "core": type(getattr(tree, "tree_core", tree)).__name__,
+        "allocator": type(allocator).__name__,
+        "page_size": tree.page_size,
+        "tokens": allocator.size,
+        "scheduler": scheduled,
+    }
+    recording.begin("sglang", settings, TESTED)
+    if tree.supports_swa() or tree.supports_mamba():
+        recording.unobserved(
+            "Only full-attention KV was followed: no sliding-window pool or recurrent state."
+        )
+
+    cache = Cache(tree, recording, group, batched=scheduled)
+    source = Batches(obj, cache) if scheduled else Calls(cache)
+    if tree.cache_controller:
+        Host(cache)
+    elif hasattr(tree, "init_hicache"):
+        recording.hook(tree, "init_hicache", after=lambda *args, **kwargs: Host(cache))
+
+    def close() -> None:
+        if not recording.stopped:
+            cache.settle()
+            if source.idle():
+                cache.end()
+            cache.backlog.drain(wait=True)
+
+    recording.on_close(close)
+
+
+def install(start: Callable[[], Recording]) -> None:
+    """Record every scheduler that this process makes from now on, and every cache made without one."""
+    from sglang.srt.mem_cache.radix_cache import RadixCache
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+    kinds = [RadixCache, UnifiedRadixCache]
+    # A scheduler's process starts in this module. No other should pay for importing it.
+    if module := sys.modules.get("sglang.srt.managers.scheduler"):
+        kinds.append(module.Scheduler)
+    building: list[object] = []
+
+    def patch(kind: Any) -> None:
+        construct = kind.__init__
+
+        @wraps(construct)
+        def recorded(obj: Any, *args: Any, **kwargs: Any) -> None:
+            building.append(obj)
+            try:
+                construct(obj, *args, **kwargs)
+            finally:
+                building.pop()
+            # A cache with no allocator is one that a scheduling policy keeps of waiting prompts.
+            if not building and obj.token_to_kv_pool_allocator is not None:
+                _record(obj, start)
+
+        kind.__init__ = recorded
+
+    for kind in kinds:
+        patch(kind)
+
+
+def _record(obj: Any, start: Callable[[], Recording]) -> None:
+    try:
+        allocator_of(_cache_of(obj))
+        recording = start()
+    except Exception as error:
+        logger.error("kvscope: cannot record this SGLang, which goes on as usual: %s", error)
+        return
+    with recording.guard():
+        attach(obj, recording)
+
+
+def _cache_of(obj: Any) -> Any:
+    if is_a(obj, "Scheduler"):
+        return obj.tree_cache
+    if is_a(obj, "BasePrefixCache"):
+        return obj
+    if is_a(obj, "EngineBase", "Runtime", "TokenizerManager"):
+        raise ValueError(
+            f"this {type(obj).__name__} has its scheduler in another process. "
+            "Run the program under `kvscope record -o FILE -- COMMAND`"
+        )
+    raise TypeError(
+        f"attach takes SGLang's Scheduler, UnifiedRadixCache or RadixCache, not {type(obj).__name__}"
+    )
+
+
+def _place(scheduler: Any) -> tuple[int, str]:
+    """A rank that no other process of the server has, and the group that serves the same requests."""
+    from sglang.srt.runtime_context import get_parallel
+
+    at = get_parallel()
+    replica = at.dp_rank or 0
+    world = 0 if at.attn_dp_size > 1 else replica  # attention replicas share one world, and have its ranks
+    # Decisions are compared by their number, so ranks that were attached at different batches must not be.
+    since = f" from batch {scheduler.forward_ct}" if scheduler.forward_ct else ""
+    return (world * at.pp_size + at.pp_rank) * at.tp_size + at.tp_rank, f"replica {replica}{since}"
