@@ -102,7 +102,7 @@ def listen(
             elif bind or replays or topic:
                 raise ValueError(f"{address} is polled, so bind, replay and topic do not apply to it")
             else:
-                sources.append(Poller(address))
+                sources.append(undo.enter_context(Poller(address)))
         listener = Listener(path, prompts=prompts, last_steps=last_steps, key=key)
         undo.pop_all()
     listener._start(sources)

@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 import time
+from contextlib import ExitStack
 
 import kvscope
 from kvscope.cli.terminal import BAD_INPUT, CLEAN, Commands, positive, say
@@ -42,12 +43,17 @@ def seconds(text: str) -> float:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from kvscope.analysis.words import count
-
     # A signal only asks: raised in the middle of closing, it would lose the last events.
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: signals.append(number))
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, lambda n, _: signals.append(n)))
+        return _listen(args, signals)
+
+
+def _listen(args: argparse.Namespace, signals: list[int]) -> int:
+    from kvscope.analysis.words import count
+
     options = {
         name: getattr(args, name) for name in ("bind", "replay", "topic", "prompts", "key", "last_steps")
     }

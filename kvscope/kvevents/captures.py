@@ -62,6 +62,8 @@ def is_capture(path: StrPath) -> bool:
     if head and head[0] in _ARRAYS:
         return True
     head = head.removeprefix(BOM_UTF8).lstrip()
+    if head.startswith(b"[]"):  # an idle server's reply
+        return True
     return head[:1] in (b"{", b"[") and not _OUR_FIELD.search(head) and bool(_THEIR_FIELD.search(head))
 
 

@@ -112,7 +112,7 @@ def _identity(event: BlockStored) -> dict[str, Any]:
     """What besides tokens went into the hash of the first block."""
     name, salt = event.lora_name, getattr(event, "cache_salt", None)
     if isinstance(name, dict):
-        name, salt = None, name.get("cache_salt")
+        salt, name = name.get("cache_salt"), None
     keys = (event.extra_keys[0] if event.extra_keys else None) or []
     media = []
     for key in keys[keys[:1] == [name] :]:

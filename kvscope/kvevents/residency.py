@@ -99,8 +99,7 @@ class Residency:
                 self._placed.discard(node)
         elif self.whole:
             self._unobserved(
-                f"Blocks left {pool} that were never announced there, although no event was missed. "
-                "Whoever routes by this stream has a wrong picture of that pool."
+                f"Blocks left {pool} that were never announced there, although no event was missed."
             )
         else:
             self._unobserved(f"Some blocks that left {pool} predate the stream, a gap in it or a reset.")

@@ -3,7 +3,7 @@
 import time
 from contextlib import AbstractContextManager, closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -100,20 +100,24 @@ class Subscriber(AbstractContextManager["Subscriber"]):
 
 
 def _open(kind: int, endpoint: str, bind: bool = False) -> zmq.Socket[bytes]:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
     socket.linger, socket.rcvhwm, socket.ipv6 = 0, QUEUE, "[" in endpoint
     try:
         (socket.bind if bind else socket.connect)(endpoint)
     except zmq.ZMQError as error:
         socket.close()
-        advice = "; name a host and a port, as in tcp://127.0.0.1:5557" * (error.errno != zmq.EADDRINUSE)
+        advice = "name a host and a port, as in tcp://127.0.0.1:5557"
+        if error.errno == zmq.EADDRINUSE:
+            advice = "close() an earlier listener or, if the engine has bound it, connect instead"
         verb = "bind" if bind else "connect to"
-        raise ValueError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno)}{advice}") from None
+        raise ValueError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}; {advice}") from None
     return socket
 
 
 class Poller(AbstractContextManager["Poller"]):
     """A TensorRT-LLM server. Each poll takes the events out of its buffer."""
+
+    _polled: ClassVar[set[str]] = set()
 
     def __init__(self, endpoint: str) -> None:
         address = urlsplit(endpoint)
@@ -125,9 +129,15 @@ class Poller(AbstractContextManager["Poller"]):
         kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
         self._connection = kind(address.hostname, address.port or kind.default_port, timeout=HTTP_SECONDS)
         self._decoder = trtllm.Decoder()
+        self._server = address.netloc + self._route
+        if self._server in self._polled:  # as when a cell is run again
+            raise ValueError(
+                f"{endpoint} is being polled, and each listener would miss events: close() the first"
+            )
+        self._polled.add(self._server)
 
     def __exit__(self, *_: object) -> None:
-        self._connection.close()
+        self._polled.discard(self._server)
 
     def serve(self, stream: Stream, source: int, lock: Lock) -> None:
         self.drain(stream, source, lock)

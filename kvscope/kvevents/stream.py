@@ -144,7 +144,9 @@ class Stream:
         if batch.topic not in topics:
             if topics and batch.topic is None:
                 return next(iter(topics.values()))
-            topics[batch.topic] = topics.pop(None, None) or _Publisher(self._residency(batch, source))
+            topics[batch.topic] = (
+                topics.pop(None) if None in topics else _Publisher(self._residency(batch, source))
+            )
         return topics[batch.topic]
 
     def _residency(self, batch: Batch, source: int) -> Residency:

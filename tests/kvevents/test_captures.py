@@ -129,6 +129,7 @@ def test_every_cut(opened):
     ("content", "cause"),
     [
         ([], "holds no KV event"),
+        (b"[]\n[]\n", "holds no KV event"),
         ([message(0)], "holds no KV event"),
         ([message(0, {"type": "Other"})], "holds no KV event"),
         ([1, 2, 3], "message 1: it is not a list of ZeroMQ frames"),
