@@ -56,8 +56,10 @@ class Listener(Recording):
     def _follow(self, number: int, source: Poller | Subscriber) -> None:
         with self.guard(), source:
             while not self._leaving.is_set() and not self.stopped:
+                before = self._stream.batches, len(self._stream.flaws)
                 source.serve(self._stream, number, self._turn)
-                live.announce(self)  # a view that was busy may have skipped the last batches
+                if before != (self._stream.batches, len(self._stream.flaws)):
+                    live.announce(self)  # a step is announced when it begins, and so without its events
             source.drain(self._stream, number, self._turn)
 
     def _finish(self) -> None:

@@ -69,7 +69,7 @@ class Stream:
                 return
             self.restarts += 1
             self.say(f"Rank {residency.rank} numbers its batches afresh, so it was taken to have restarted.")
-            self._record(residency, [Cleared()])
+            self._record(residency, [Cleared()], "restart")
             publisher.next, publisher.checksums = 0, OrderedDict()
         if refill and batch.number > publisher.next:
             for missed in refill(publisher.next):
@@ -90,7 +90,7 @@ class Stream:
                 self.say(f"Events of the unknown type {change.tag[:40]!r} were skipped.")
             else:
                 self.understood += 1
-        self._record(residency, batch.changes)
+        self._record(residency, batch.changes, f"batch {batch.number}")
 
     def expected(self, source: int) -> int:
         """The number of the first batch that `source` has yet to give."""
@@ -123,9 +123,12 @@ class Stream:
     def resident(self) -> dict[str, int]:
         return {pool: blocks for rank in self._ranks.values() for pool, blocks in rank.resident.items()}
 
-    def _record(self, residency: Residency, changes: list[Change]) -> None:
+    def _record(self, residency: Residency, changes: list[Change], origin: str) -> None:
+        events = residency.apply(changes)
+        for event in events:
+            event.at = origin
         self._sink.step()
-        self._sink.emit(*residency.apply(changes))
+        self._sink.emit(*events)
 
     def _gap(self, publisher: _Publisher, number: int) -> None:
         rank, first, size = publisher.residency.rank, publisher.next, number - publisher.next

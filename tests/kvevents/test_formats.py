@@ -9,7 +9,7 @@ from kvwire import CLEARED, counts, final, held, message, removed, said, stored,
 
 from kvscope.analysis.narration import narrate
 from kvscope.analysis.state import State
-from kvscope.log.events import Decide, Note
+from kvscope.log.events import Adopt, Cut, Decide, Note, Pool, Request, Write
 
 HEAD = ["BlockStored", [1], None, [4, 5], 2]
 
@@ -95,6 +95,7 @@ def test_late_start_is_no_alarm(opened):
     trace = opened([message(40, *events)])
     assert (counts(trace), trace.findings, final(trace).nodes["7"].parent) == ((1, 1), [], "6")
     assert "starts at batch 40" in said(trace)
+    assert [event.at for _, event in trace.events("store")] == ["batch 40"]
     assert "never announced" not in said(trace)
     assert "never announced" in said(opened([message(0, *events)]))
 
@@ -170,3 +171,13 @@ def test_keyed_values_narrate():
     assert state.text([7, 1 << 52 | 0xABC3FA]) == " 7 ·3fa"
     for event in (Note("miss", "#0123456789abcdef"), Decide("pp", "batch", "#0123456789abcdef")):
         assert "a withheld value (#0123456789abcdef)" in narrate(event, state.apply(event), state)
+
+
+def test_cuts_and_anonymous_writes_narrate():
+    state = State()
+    events = [Cut(), Pool("gpu", 1, 2), Request("a", [7, 8]), Adopt("gpu", [0], "a")]
+    events += [Write("gpu", "a", 0, [0, 1]), Write("gpu", None, 0, [1], anonymous=True)]
+    sentences = [narrate(event, state.apply(event), state) for event in events]
+    assert sentences[0].startswith("Earlier steps were cut")
+    assert sentences[-1] == "1 slot is written to gpu block 0, for no known request."
+    assert state.blocks["gpu"][0].tokens == [7, None]
