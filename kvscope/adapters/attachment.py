@@ -8,6 +8,8 @@ from kvscope.adapters.recording import Recording
 from kvscope.log.store import StrPath
 from kvscope.trace.private import Key
 
+__kvscope_plumbing__ = True
+
 ENGINES = ("vllm", "sglang")
 
 

@@ -123,8 +123,9 @@ class _Inquiry:
         self.prefetch = known.prefetches.get(rivals.rank)
 
     def cause(self, hit: int) -> Cause:
-        if hit >= len(self.rivals.tokens) - 1:
-            return Cause("complete", "that is all that can be reused, since the last token must be computed")
+        if hit >= self.rivals.reusable:
+            why = ", since the last token must be computed" * (hit < len(self.rivals.tokens))
+            return Cause("complete", f"that is all that can be reused{why}")
         return self._with_prefetch(hit, self._in_cache(hit))
 
     def _in_cache(self, hit: int) -> Cause:
@@ -183,7 +184,7 @@ class _Inquiry:
         return Cause("tokens", text, (line,), rival.name)
 
     def _whole_blocks(self, position: int, span: str) -> Cause:
-        if position >= len(self.rivals.tokens) - 1:
+        if position >= self.rivals.reusable:
             return Cause("complete", f"the last token must be computed, and {span} was not reused in part")
         return _in_part(self.parting(position), span)
 
@@ -240,7 +241,7 @@ class _Inquiry:
             text = f"{agree}, but position {hit} {'had not yet been' if later else 'was never'} stored"
             return Cause("not-stored", text, later, rival.name)
         size = self.known.block_size
-        usable = min(rival.shared, len(self.rivals.tokens) - 1)
+        usable = min(rival.shared, self.rivals.reusable)
         if hit % size == 0 and usable < hit + size:
             return self._whole_blocks(usable, f"the block of {positions(hit, size)}")
         line = Line("without `store` and `evict` lines, the log cannot say if it was cached, or evicted")
@@ -259,7 +260,7 @@ class _Inquiry:
         return ()
 
     def _ceiling(self, hit: int) -> tuple[Line, ...]:
-        best = min(max((rival.shared for rival in self.earlier), default=0), len(self.rivals.tokens) - 1)
+        best = min(max((rival.shared for rival in self.earlier), default=0), self.rivals.reusable)
         return (
             (Line(f"with nothing evicted, up to {count(best, 'token')} could have hit"),)
             if best > hit

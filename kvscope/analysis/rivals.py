@@ -56,6 +56,8 @@ class Rivals:
 
     def __init__(self, request: Request, tokens: list[int], rank: int) -> None:
         self.request, self.tokens, self.rank = request, tokens, rank
+        # The last token's logits are needed, unless the request samples nothing.
+        self.reusable = len(tokens) - (request.options.get("max_tokens") != 0)
         self.layers: dict[str, set[int]] = {}  # by pool
         self.requests: dict[str | None, Rival] = {}
         self.nodes: dict[Name | None, Node] = {}

@@ -56,6 +56,7 @@ class Config(Event):
     log_version: Count = LOG_VERSION
     public: bool = False  # `settings` holds nothing of any prompt, so a private copy may keep it
     key: str | None = None  # tokens are keyed labels; this is equal in two logs that share their key
+    machine: str | None = None  # what did the arithmetic; equal machines give equal bytes for equal work
 
 
 class Vocab(Event):
@@ -110,6 +111,7 @@ class Request(Event):
 class Append(Event):
     request: str
     tokens: list[int]
+    logits: list[float] | None = None  # behind the last token: the two largest, then those of a fixed few
 
 
 class Rollback(Event):

@@ -5,7 +5,7 @@ import shutil
 import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from secrets import token_hex
@@ -99,7 +99,10 @@ class EventLog:
         self._tail, self._lock = [], threading.RLock()
 
     def append(self, event: Event) -> None:
-        self._tail.append(event)
+        self.extend((event,))
+
+    def extend(self, events: Sequence[Event]) -> None:
+        self._tail += events
         if len(self._tail) >= CHUNK_EVENTS:
             self.flush()
 

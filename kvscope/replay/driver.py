@@ -17,9 +17,6 @@ from kvscope.trace import Recorder
 if TYPE_CHECKING:
     from kvscope.engine.transfers import Transfers
 
-END = -1
-"""Ends each prompt in a trace. Analysis takes it that a last token is never reused; a last block can be."""
-
 _SAMPLING = Sampling()
 
 
@@ -77,8 +74,8 @@ class Driver:
         if new := list(range(self._described, max(prompt.blocks, default=-1) + 1)):
             recorder.emit(events.Vocab(new, [f"#{self.workload.hash_ids[place]}" for place in new]))
             self._described += len(new)
-        options = {"input_length": prompt.length}
-        recorder.emit(events.Request(request.name, [*prompt.blocks, END], options=options))
+        options = {"input_length": prompt.length, "max_tokens": 0}
+        recorder.emit(events.Request(request.name, list(prompt.blocks), options=options))
 
     def _record_prefill(self, recorder: Recorder, request: Request) -> None:
         """What a model would do with the blocks, so that every hit is checked."""
@@ -93,13 +90,11 @@ class Driver:
 def start_trace(workload: Workload, pools: dict[str, int], settings: dict[str, Any]) -> Recorder:
     recorder = Recorder()
     units = (
-        f"This is a replay with no model. One token here stands for a block of {workload.block_size} tokens, "
-        "and each prompt has one more to mark its end."
+        f"This is a replay with no model. A token here stands for a block of {workload.block_size} tokens."
     )
     recorder.emit(
         events.Config("kvscope replay", settings, public=True),
         events.Note(events.UNOBSERVED, units, public=True),
-        events.Vocab([END], ["<end>"]),
         *[events.Pool(pool, blocks, 1, pool) for pool, blocks in pools.items() if blocks],
     )
     return recorder

@@ -2,13 +2,12 @@
 
 import os
 import re
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from hashlib import blake2s
 from pathlib import Path
 from secrets import token_bytes, token_hex
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvscope.analysis.identities import canonical
 from kvscope.log import digests as bits
@@ -37,6 +36,18 @@ def secret(key: Key) -> bytes:
     return key
 
 
+class _Request(NamedTuple):
+    tokens: list[int]
+    labels: list[int]  # [n] is that of the first n tokens
+
+
+class _Node(NamedTuple):
+    name: int
+    label: int  # of its last token
+    depth: int  # how many tokens that label covers
+    pools: set[str]
+
+
 class Labeller:
     """Rewrites events in place, in log order.
 
@@ -47,9 +58,9 @@ class Labeller:
         # BLAKE2 has no length extension, so a key in front is a MAC, at half the cost of its keyed mode.
         self._key = blake2s(secret(key)).digest()[:16]
         self._remember = remember
-        self._requests: dict[str, array[int]] = {}  # [n] is the label of the first n tokens
+        self._requests: dict[str | None, _Request] = {}
         self._finished: deque[str] = deque()
-        self._nodes: dict[ev.Name, tuple[int, set[str]]] = {}  # the last label, and the pools that hold it
+        self._nodes: dict[ev.Name, _Node] = {}
         self._rules: dict[type[ev.Event], Callable[[Any], None]] = {
             ev.Config: self._config,
             ev.Vocab: self._vocab,
@@ -92,7 +103,7 @@ class Labeller:
             else "#" + self._hash(canonical(value))[:8].hex()
         )
 
-    def _name(self, node: ev.Name) -> int:
+    def node_name(self, node: ev.Name) -> int:
         return int.from_bytes(self._hash(node)[:7]) >> 4 | _LABEL
 
     def _identity(self, identity: dict[str, Any]) -> dict[str, Any]:
@@ -118,20 +129,21 @@ class Labeller:
         event.message = f"{kind[0] if kind else 'an error'} (its text is withheld)"
 
     def _request(self, event: ev.Request) -> None:
-        event.tokens = self._chain(0, event.tokens)
-        self._requests[event.request] = array("q", [0, *event.tokens])
+        tokens, event.tokens = event.tokens, self._chain(0, event.tokens)
+        self._requests[event.request] = _Request(list(tokens), [0, *event.tokens])
         event.identity = self._identity(event.identity)
         event.spans = [(start, self._value(key)) for start, key in event.spans]
         event.options = self._settings(event.options)
 
     def _append(self, event: ev.Append) -> None:
-        labels = self._requests.get(event.request) or array("q", [self._name(event.request)])
-        event.tokens = self._chain(labels[-1], event.tokens)
-        labels.extend(event.tokens)
+        tokens, labels = self._requests.get(event.request) or ([], [self.node_name(event.request)])
+        tokens += event.tokens
+        event.tokens, event.logits = self._chain(labels[-1], event.tokens), None
+        labels += event.tokens
 
     def _rollback(self, event: ev.Rollback) -> None:
-        if labels := self._requests.get(event.request):
-            del labels[event.length + 1 :]
+        if request := self._requests.get(event.request):
+            del request.tokens[event.length :], request.labels[event.length + 1 :]
 
     def _finish(self, event: ev.Finish) -> None:
         if self._remember is not None:
@@ -153,26 +165,39 @@ class Labeller:
         ordered = int.from_bytes(self._hash(digest)[:4]) >> 2
         return unordered << bits.UNORDERED_SHIFT | ordered << bits.ORDERED_SHIFT | digest & bits.NAN_BIT
 
+    def _known(self, node: ev.Name) -> int:
+        return self._nodes[node].name if node in self._nodes else self.node_name(node)
+
     def _lookup(self, event: ev.Lookup) -> None:
-        event.nodes = list(map(self._name, event.nodes))
-        event.partial = None if event.partial is None else self._name(event.partial)
+        event.nodes = list(map(self._known, event.nodes))
+        event.partial = None if event.partial is None else self._known(event.partial)
 
     def _store(self, event: ev.Store) -> None:
-        label = 0
+        label = start = 0
         if event.parent is not None:
-            parent, event.parent = self._nodes.get(event.parent), self._name(event.parent)
-            label = parent[0] if parent else event.parent
-        event.tokens = self._chain(label, event.tokens)
-        label, pools = self._nodes.get(event.node) or (label, set())
-        self._nodes[event.node] = event.tokens[-1] if event.tokens else label, pools | {event.pool}
-        event.node, event.identity = self._name(event.node), self._identity(event.identity)
+            parent, event.parent = self._nodes.get(event.parent), self._known(event.parent)
+            label, start = (parent.label, parent.depth) if parent else (event.parent, 0)
+        stop = start + len(event.tokens)
+        tokens, labels = self._requests.get(event.request) or ([], [])
+        # Hashing is most of a recording's cost, and a node's tokens are nearly always its request's.
+        if labels[start : start + 1] == [label] and tokens[start:stop] == event.tokens:
+            event.tokens = labels[start + 1 : stop + 1]
+        else:
+            event.tokens = self._chain(label, event.tokens)
+        node = self._nodes.get(event.node) or _Node(self.node_name(event.node), label, start, set())
+        if event.tokens:
+            node = _Node(node.name, event.tokens[-1], stop, node.pools)
+        node.pools.add(event.pool)
+        self._nodes[event.node], event.node = node, node.name
+        if event.identity:
+            event.identity = self._identity(event.identity)
 
     def _evict(self, event: ev.Evict) -> None:
-        if self._remember is not None and not event.copies and (node := self._nodes.get(event.node)):
-            node[1].discard(event.pool)
-            if not node[1]:
-                del self._nodes[event.node]
-        event.node = self._name(event.node)
+        name, event.node = event.node, self._known(event.node)
+        if self._remember is not None and not event.copies and (node := self._nodes.get(name)):
+            node.pools.discard(event.pool)
+            if not node.pools:
+                del self._nodes[name]
 
 
 def private(log: EventLog, key: Key = None) -> EventLog:

@@ -63,13 +63,13 @@ class Recorder:
 
     def emit(self, *events: Event) -> None:
         """Append events, unchecked, with the time, step and calling line. They must not change later."""
-        t, step, at, append = self.now(), self.current_step, caller(), self._log.append
+        t, step, at = self.now(), self.current_step, caller()
         for event in events:
             event.t = t
             event.step = step
             if event.at is None:
                 event.at = at
-            append(event)
+        self._log.extend(events)
 
     def flush(self) -> None:
         """Write out the events in memory. A crash loses nothing before this point."""

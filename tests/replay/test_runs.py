@@ -119,7 +119,7 @@ def test_a_trace_is_clean_and_agrees_with_the_result(load, tmp_path, seed):
     report = trace.check()
     assert report.findings == []
     assert report.summary["slots_checked"] > 100
-    assert "One token here stands for a block of 512 tokens" in " ".join(report.not_observed)
+    assert "A token here stands for a block of 512 tokens" in " ".join(report.not_observed)
     for tier, blocks in result.hit_blocks_by_tier.items():
         assert sum(lookup.hits.get(tier, 0) for _, lookup in trace.events("lookup")) == blocks
         assert sum(evict.pool == tier for _, evict in trace.events("evict")) == result.evictions[tier]

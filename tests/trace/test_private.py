@@ -55,7 +55,7 @@ def test_no_field_carries_a_prompt_through():
             ev.Pool("p", 4, 2),
             ev.Vocab([token], [word]),
             ev.Request("a", [token] * 2, {"salt": word, "id": token}, [(1, word)], {"stop": [word, token]}),
-            ev.Append("a", [token]),
+            ev.Append("a", [token], [float(token)]),
             ev.Store(token, "p", 0, None, [token], "a"),
             ev.Store(word, "p", 1, token, [token], None, {"salt": word}),
             ev.Lookup("a", [token], {}, word, 1),
@@ -106,3 +106,16 @@ def test_a_key_file_is_made_once_and_for_its_owner_alone(tmp_path):
     path.write_text("short")
     with pytest.raises(ValueError, match="could be guessed"):
         secret(path)
+
+
+@pytest.mark.parametrize("own", [[3, 4], [3, 9]])
+def test_a_nodes_labels_are_those_of_its_own_tokens_whatever_its_request_has(own):
+    key = b"k" * 16
+    lines = [
+        ev.Request("a", [1, 2, 3, 4]),
+        ev.Store(1, "p", 0, None, [1, 2], "a"),
+        ev.Store(2, "p", 1, 1, own, "a"),
+    ]
+    Labeller(key).hide(lines)
+    assert lines[1].tokens + lines[2].tokens == labels([1, 2, *own], key)
+    assert lines[2].parent == lines[1].node

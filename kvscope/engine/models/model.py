@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -48,6 +49,11 @@ def load_model(
         return Model(name, network, builtin.WordTokenizer(), frozenset({builtin.END}))
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"a model is given as a hub id or a folder, not as {type(name).__name__}")
+
+    # An engine that kvscope was installed beside may have pinned older ones.
+    for package, least in (("transformers", 5), ("huggingface_hub", 1)):
+        if int(version(package).partition(".")[0]) < least:
+            raise ValueError(f"loading a checkpoint needs {package} {least} or later, not {version(package)}")
 
     # Importing transformers takes seconds, which users of the built-in model need not pay.
     from kvscope.engine.models.checkpoint import Checkpoint
