@@ -38,6 +38,11 @@ class CpuQueues:
         self._delay = delay
         self._now = now
 
+    def add(self, stream: str) -> None:
+        """Make room for a stream besides the engine's own."""
+        self._queues.setdefault(stream, deque())
+        self._done.setdefault(stream, 0)
+
     def on(self, stream: str) -> AbstractContextManager[Any]:
         return nullcontext()
 
@@ -66,7 +71,7 @@ class CpuQueues:
         if self.query(handle):
             return
         # A copy may beat a forward pass's first kernel or outlast its last, so speeds span decades.
-        speeds = {s: 1.0 if s == COMPUTE else 10 ** self._random.uniform(-2.5, 1) for s in STREAMS}
+        speeds = {s: 1.0 if s == COMPUTE else 10 ** self._random.uniform(-2.5, 1) for s in self._queues}
         while (ready := self._ready()) and not self.query(handle):
             ready = [stream for stream in ready if stream != self._delay] or ready
             if len(ready) > 1:

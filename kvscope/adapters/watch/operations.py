@@ -1,0 +1,148 @@
+"""What a torch operation does to the pools, worked out from its schema."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvscope.adapters.watch import selections
+from kvscope.adapters.watch.selections import Selection
+
+_PUTS = {"index_put_", "_index_put_impl_"}
+_INDEXED = {"index", "_unsafe_index", *_PUTS}
+_ALONG = {"index_select", "index_copy_", "index_add_", "index_fill_", "index_reduce_"}
+_GATHERED = {"gather", "scatter_", "scatter_add_", "scatter_reduce_"}
+_MASKED = {"masked_fill_", "masked_scatter_", "masked_select"}
+_FILLS = {"zero_", "fill_", "index_fill_", "masked_fill_", "_foreach_zero_"}
+_SHAPE_ONLY = {"set_", "resize_", "record_stream", "is_pinned", "is_same_size", "is_set_to", "_unsafe_view"}
+LIFTS = {"index", "index_select", "gather", "clone", "_to_copy"}
+"""These return the very elements that they read."""
+_MOVES = {"copy_", "index_copy_", "scatter_", *_PUTS, *LIFTS}
+TO_HOST = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
+"""On a GPU, these read their arguments and then block the host."""
+
+
+class Snapshot(NamedTuple):
+    """An index tensor as its operation found it. `values` must not be looked at before `ready()`."""
+
+    values: np.ndarray
+    ready: Callable[[], bool] = lambda: True
+
+
+class Declared(NamedTuple):
+    """How a kernel's index tensor names slots."""
+
+    blocks: bool
+    layer: int | None
+
+
+@dataclass
+class Touch:
+    """One argument of an operation, and the index tensors that narrow it."""
+
+    writes: bool
+    view: Selection | str  # a string names a whole pool
+    indices: Sequence[torch.Tensor | None] = ()
+    pick: Callable[[Selection, Any], Selection] | Declared | None = None
+    snapshots: Sequence[Snapshot | None] = ()
+
+    @property
+    def values(self) -> list[Any]:
+        return [snapshot and snapshot.values for snapshot in self.snapshots]
+
+
+@dataclass
+class Work:
+    at: str
+    touches: list[Touch] = field(default_factory=list)
+    moves: list[tuple[Touch, Touch]] = field(default_factory=list)  # sources and their targets
+    anonymous: bool = False  # not any request's KV, even inside `with w.request(...)`
+    open: bool = False  # what it read may yet turn out to be the source of a copy
+
+    @property
+    def all(self) -> list[Touch]:
+        return [*self.touches, *(touch for move in self.moves for touch in move)]
+
+
+class Schema(NamedTuple):
+    name: str
+    names: tuple[str, ...]
+    writes: dict[str, bool]  # for each argument whose elements it touches
+    builtin: bool
+    composite: bool
+
+
+@cache
+def schema_of(func: Any) -> Schema:
+    namespace, _, name = func._schema.name.partition("::")
+    builtin = namespace in ("aten", "prims")
+    shape_only = name in _SHAPE_ONLY or name.startswith(("new_", "sym_")) or name.endswith("_like")
+    writes = {}
+    if not (builtin and (shape_only or torch.Tag.inplace_view in func.tags)) and namespace != "prim":
+        for argument in func._schema.arguments:
+            alias = argument.alias_info
+            if "Tensor" in str(argument.type) and (alias is None or alias.is_write):  # or it is viewed
+                writes[argument.name] = alias is not None
+    composite = namespace == "aten" and func.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+    names = tuple(argument.name for argument in func._schema.arguments)
+    return Schema(name, names, writes, builtin, composite)
+
+
+def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+        elif isinstance(base := getattr(value, "base", None), torch.Tensor):  # Triton's wrappers
+            yield base
+
+
+def plan(schema: Schema, bound: dict[str, Any], pooled: Callable[[torch.Tensor], Any], at: str) -> Work:
+    touches = []
+    for name, writes in schema.writes.items():
+        for tensor in filter(pooled, tensors_in([bound.get(name)])):
+            narrowed = name == schema.names[0] and tensor.ndim
+            touches.append(Touch(writes, Selection.of(tensor), *(_pick(schema, bound) if narrowed else ())))
+    if len(touches) == 2 and touches[0].writes != touches[1].writes and is_move(schema, bound):
+        source, target = sorted(touches, key=lambda touch: touch.writes)
+        return Work(at, moves=[(source, target)])
+    scalar = schema.name in _PUTS and bound["values"].numel() == 1
+    return Work(at, touches, anonymous=schema.name in _FILLS or scalar)
+
+
+def is_move(schema: Schema, bound: dict[str, Any]) -> bool:
+    """Whether it puts elements, unchanged, in another place."""
+    return schema.builtin and schema.name in _MOVES and not (bound.get("accumulate") or bound.get("reduce"))
+
+
+def _pick(schema: Schema, bound: dict[str, Any]) -> tuple[Any, ...]:
+    name = schema.name if schema.builtin else ""
+    if name in _INDEXED:
+        return bound["indices"], selections.indexed
+    if name in _ALONG:
+        return [bound["index"]], partial(selections.along, bound["dim"])
+    if name in _GATHERED:
+        return [bound["index"]], partial(selections.gathered, bound["dim"])
+    if name in _MASKED:
+        return [bound["mask"]], selections.masked
+    if name in ("take", "put_"):
+        return [bound["index"]], selections.flat
+    if name == "embedding":
+        return [bound["indices"]], selections.indexed
+    return ()
+
+
+def thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """An index tensor without its expanded axes, which can make it as large as the data."""
+    shape = [
+        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return tensor.detach().as_strided(shape, tensor.stride())
+
+
+def snapshot_now(tensor: torch.Tensor) -> Snapshot:
+    return Snapshot(np.broadcast_to(thinned(tensor).numpy().copy(), tensor.shape))
