@@ -1,6 +1,7 @@
 """`%load_ext kvscope`, and the `%%kvscope` cell magic."""
 
 import ast
+import threading
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -21,9 +22,13 @@ class _Cell:
         self.skipped = False
         self._namespace = namespace
         self._name = name
+        self._thread = threading.current_thread()
 
     def on_activity(self, source: Any) -> None:
-        if any(view.trace is source.trace for view in self.views):
+        # A listener that an earlier cell left running is not this cell's doing.
+        if threading.current_thread() is not self._thread or any(
+            view.trace is source.trace for view in self.views
+        ):
             return
         if len(self.views) == MOST_VIEWS:
             self.skipped = True

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from kvscope.widgets.search import search
+
 if TYPE_CHECKING:
     from kvscope.widgets.debugger import Debugger
 
 
 def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
-    """Do one thing. A reply may hold a `notice` to show, or the `lines` of an answer."""
+    """Do one thing. A reply may hold a `notice` to show, the `lines` of an answer, or `hits`."""
     trace = view.trace
     match message:
         case {"do": "step"} if view.steppable:
@@ -32,6 +34,8 @@ def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
             return {"lines": trace.why_miss(request, at=at).lines}
         case {"do": "holders", "pool": pool, "block": block, "at": at}:
             return {"lines": trace.holders(pool, block, at=at).lines}
+        case {"do": "search", "query": str(query)}:
+            return {"hits": search(trace.log, query)}
         case {"do": "save"}:
             view.save()
     return None

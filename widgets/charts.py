@@ -8,6 +8,7 @@ from math import isnan
 from typing import TYPE_CHECKING, Any
 
 from kvscope.analysis.totals import CACHED, FREE, HELD, IN_FLIGHT, SINK, STATES, Totals
+from kvscope.log.events import Pool
 from kvscope.log.store import EventLog
 
 if TYPE_CHECKING:
@@ -16,20 +17,21 @@ if TYPE_CHECKING:
 MAX_POINTS = 400
 MAX_REQUESTS = 40
 
-# The page shows through, so these must read on white and on near-black. The hues are Okabe and Ito's,
-# and each series also has a pattern of its own.
-INK = "#7b7b7b"
+# The page shows through, so these must read on white and on near-black. The first three are the views'
+# held, in flight and cached, and each series also has a pattern of its own.
+INK = "#747c8a"
 GRID = "rgba(128,128,128,0.25)"
 CLEAR = "rgba(0,0,0,0)"
 STYLES = (
-    ("#0072b2", ""),
-    ("#e69f00", "/"),
-    ("#009e73", "x"),
-    ("#cc79a7", "."),
+    ("#2f6fd6", ""),
+    ("#eba01c", "/"),
+    ("#2f9e7a", "."),
+    ("#c957b6", "x"),
     ("#56b4e9", "\\"),
     ("#d55e00", "-"),
 )
-REST = ("rgba(128,128,128,0.3)", "|")
+REST = ("rgba(128,134,146,0.22)", "|")
+FONT = '-apple-system, "Segoe UI", Roboto, "Liberation Sans", Arial, sans-serif'
 
 
 class Charts:
@@ -54,11 +56,11 @@ class Charts:
         x, bins, unit = _axis(totals)
         pools = [blocks.pool for blocks in totals.pools.values()]
         panels = max(1, len(pools))
-        titles = [f"{_text(pool.pool)}: {pool.blocks:,} blocks of {pool.block_size}" for pool in pools]
+        titles = [f"{_text(pool.pool)}: {_capacity(pool)}" for pool in pools]
         figure = make_subplots(
             panels, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.25 / panels
         )
-        styles = {HELD: STYLES[0], IN_FLIGHT: STYLES[2], CACHED: STYLES[1], SINK: STYLES[3], FREE: REST}
+        styles = {HELD: STYLES[0], IN_FLIGHT: STYLES[1], CACHED: STYLES[2], SINK: STYLES[3], FREE: REST}
         in_legend = set()
         for number, rows in enumerate(totals.occupancy.values(), 1):
             peaks = [
@@ -129,6 +131,12 @@ def _text(name: str) -> str:
     return escape(name, quote=False).replace("$", "&#36;")
 
 
+def _capacity(pool: Pool) -> str:
+    if pool.numbered:
+        return f"{pool.blocks:,} blocks of {pool.block_size}"
+    return f"{pool.blocks:,} blocks" if pool.blocks else "capacity not known"
+
+
 def _axis(totals: Totals) -> tuple[list[int], list[range], str]:
     """The x of each bar, the rows that it stands for, and the axis title."""
     labels = totals.steps.labels
@@ -140,7 +148,7 @@ def _axis(totals: Totals) -> tuple[list[int], list[range], str]:
 
 def _bar(name: str, x: list[Any], y: list[Any], style: tuple[str, str]) -> dict[str, Any]:
     colour, shape = style
-    pattern = {"shape": shape, "fillmode": "overlay", "fgcolor": "#222", "fgopacity": 0.4, "solidity": 0.2}
+    pattern = {"shape": shape, "fillmode": "overlay", "fgcolor": "#222", "fgopacity": 0.25, "solidity": 0.15}
     marker = {"color": colour, "line_width": 0, "pattern": pattern}
     return {"type": "bar", "name": name, "x": x, "y": y, "marker": marker}
 
@@ -149,7 +157,7 @@ def _dress(figure: Figure, title: str, unit: str, if_empty: str) -> Figure:
     figure.update_layout(
         template="none",
         title={"text": title, "x": 0, "xref": "paper"},
-        font={"color": INK},
+        font={"color": INK, "family": FONT, "size": 13},
         paper_bgcolor=CLEAR,
         plot_bgcolor=CLEAR,
         barmode="stack",

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from time import perf_counter
+from collections.abc import Iterable
+from time import time
 from typing import Any
 from uuid import uuid4
 
 import anywidget
-import msgspec
 import traitlets
 from IPython import get_ipython
 
@@ -20,47 +20,55 @@ from kvscope.analysis.garbage import uncollected
 from kvscope.trace import Trace, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
-from kvscope.widgets.feed import Feed
-from kvscope.widgets.layouts import mismatch_row
-from kvscope.widgets.notebook import Outputs
-from kvscope.widgets.page import widget_module
+from kvscope.widgets.feed import Feed, opening
+from kvscope.widgets.notebook import Outputs, expression_for
+from kvscope.widgets.pacing import Pacer
+from kvscope.widgets.page import check_panes, widget_module
 from kvscope.widgets.panes import Pane
-from kvscope.widgets.selection import Selections
+from kvscope.widgets.selection import Selections, for_browser, from_browser
+from kvscope.widgets.status import verdict
 
-SHOWN_FINDINGS = 200
-SHARE, BURST, LEAST_COST = 0.2, 0.5, 0.02
-"""While an engine runs, a view takes this share of the time, after a burst of this many seconds."""
+
+class _Cursor(traitlets.CInt):
+    def set(self, view: Any, value: Any) -> None:
+        with view._lock:  # or a timer that is following the end could undo the move
+            super().set(view, value)
 
 
 class Debugger(anywidget.AnyWidget):
     """Made by `kvscope.debug`. `blocks`, `strides`, `timeline` and `tree` are its panes, each a widget."""
 
     _esm = widget_module()
-    cursor = traitlets.CInt(-1, help="The index of the event shown. Negative counts from the end.").tag(
-        sync=True
+    cursor = _Cursor(-1, help="The index of the event shown. Negative counts from the end.").tag(sync=True)
+    selection = traitlets.Dict(help="Any of request, position, pool, block, offset, node, events.").tag(
+        sync=True, to_json=for_browser, from_json=from_browser
     )
-    selection = traitlets.Dict(help="Any of request, position, pool, block, offset, events.").tag(sync=True)
 
     key = traitlets.Unicode().tag(sync=True)
+    panes: Any = traitlets.List(None, allow_none=True).tag(sync=True)
     _window = traitlets.Unicode().tag(sync=True)
     _tail = traitlets.Unicode().tag(sync=True)
     _status = traitlets.Dict().tag(sync=True)
+    _successor: Trace | None
 
-    def __init__(self, trace: Trace, engine: Any = None) -> None:
-        self.trace = trace
+    def __init__(self, source: Any, path: str | None = None, panes: list[str] | None = None) -> None:
+        engine = source if hasattr(source, "breakpoints") else None
+        self._path = path
+        self._source = weakref.ref(source) if hasattr(type(source), "__weakref__") else lambda: None
         self._engine: Any = weakref.ref(engine) if engine else lambda: None
         self._kept = engine
         self._cell: str | None = None
-        self.breakpoints = engine.breakpoints if engine else Breakpoints(trace)
-        self._feed = Feed(trace.log)
-        self._selections = Selections(trace.log)
+        self._open(getattr(source, "trace", source))
         self._panes: dict[str, Pane] = {}
         self._lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
-        self._total = 0
         self._followed: int | None = None
-        self._credit, self._credited = BURST, perf_counter()
-        super().__init__(key=uuid4().hex)
-        self._outputs = Outputs(self.key)
+        self._grew: float | None = None
+        self._origin = expression_for(self.trace, source, path)
+        self._pacer = Pacer(self.refresh)
+        super().__init__(key=uuid4().hex, panes=panes)
+        self._outputs = Outputs(self.key, panes)
+        if source is self.trace:
+            self.cursor = opening(self.trace.log)
         self.refresh()
         self.on_msg(self._on_message)
         self._follow(True)
@@ -89,7 +97,7 @@ class Debugger(anywidget.AnyWidget):
         """Move every pane to a finding."""
         with self._lock, self.hold_sync():
             self.cursor = finding.index
-            self.selection = self._place(finding, self.trace.findings)
+            self.selection = self._selections.of_finding(finding, self.trace.findings)
 
     def forward(self) -> Hit | None:
         """Continue to the next breakpoint, or else to the end, stepping a live engine as needed."""
@@ -121,26 +129,30 @@ class Debugger(anywidget.AnyWidget):
     def refresh(self) -> None:
         """Catch up with the trace. A cursor at the end stays at the end."""
         with self._lock, self.hold_sync():
+            if self._successor is not None:
+                self._open(self._successor)
+                self.cursor, self.selection = -1, {}
             total = len(self.trace)
             if self.cursor == self._total - 1 and total > self._total:
                 self._followed = total - 1
                 self.cursor = total - 1
             self._publish(total)
 
+    def follows(self, source: Any) -> bool:
+        return source is self._source() or source.trace is self.trace
+
     def on_activity(self, source: Any) -> None:
-        if source.trace is not self.trace:
-            return
-        now = perf_counter()
-        self._credit, self._credited = min(BURST, self._credit + SHARE * (now - self._credited)), now
-        if self._credit > 0 or (self.engine is not None and not self.engine.busy):
-            self.refresh()
-            self._credit = max(self._credit - max(LEAST_COST, perf_counter() - now), -60 * SHARE)
+        if self.follows(source):
+            if source.trace is not self.trace:  # a recording has dropped its oldest steps
+                self._successor = source.trace
+            self._grew = time()
+            self._pacer.poke(urgent=self.engine is not None and not self.engine.busy)
 
     def close(self) -> None:
         """Let go of the engine and the kernel. The output still steps through what it holds."""
         if self.comm is not None:
-            self.save()
             self._follow(False)
+            self.save()
             for pane in self._panes.values():
                 pane.close()
             self._engine, self._kept = lambda: None, None
@@ -171,14 +183,18 @@ class Debugger(anywidget.AnyWidget):
         with self._lock:
             if change["new"] != self._followed:
                 self._followed = None
-            self._publish(max(self._total, change["new"] + 1))
+            self._publish(max(self._total, change["new"] + 1) if self._total else len(self.trace))
+
+    def _open(self, trace: Trace) -> None:
+        self.trace, self._total, self._era = trace, 0, uuid4().hex
+        self._successor = None
+        self.breakpoints = self.engine.breakpoints if self.engine else Breakpoints(trace)
+        self._feed, self._selections = Feed(trace.log), Selections(trace.log)
 
     def _publish(self, total: int) -> None:
         self._total = total
         with uncollected():
             self._feed.cover(self.cursor, total)
-        report = self.trace.check()
-        findings = report.findings[:SHOWN_FINDINGS]
         status = {
             "total": total,
             "followed": self._followed,
@@ -186,20 +202,13 @@ class Debugger(anywidget.AnyWidget):
             "busy": self.steppable,
             "clock": self._feed.clock,
             "breakpoints": [str(point) for point in self.breakpoints],
-            "findings": [_finding_row(self.trace, one, self._place(one, findings)) for one in findings],
-            "found": len(report.findings),
-            "ignored": len(report.ignored),
-            "notObserved": report.not_observed,
+            "era": self._era,
+            "grew": self._grew,
+            "origin": self._origin,
+            **verdict(self.trace, self._selections),
         }
         with self.hold_sync():
             self._window, self._tail, self._status = self._feed.window, self._feed.tail, status
-
-    def _place(self, finding: Finding, among: list[Finding]) -> dict[str, Any]:
-        selection = self._selections.of_finding(finding)
-        for number, other in enumerate(among):
-            if (other.kind, other.sites) == (finding.kind, finding.sites):
-                selection["finding"] = number
-        return selection
 
     def _pane(self, name: str) -> Pane:
         if name not in self._panes:
@@ -207,9 +216,10 @@ class Debugger(anywidget.AnyWidget):
         return self._panes[name]
 
     def _saved(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("_window", "_tail", "_status", "cursor", "selection")}
+        return dict(self.get_state(("_window", "_tail", "_status", "cursor", "selection")))
 
     def _follow(self, on: bool) -> None:
+        self._pacer.cancel()
         if on != (self in live.watchers):
             (live.watchers.add if on else live.watchers.discard)(self)
             if shell := get_ipython():
@@ -223,6 +233,7 @@ class Debugger(anywidget.AnyWidget):
         elif cell == self._cell:
             self._kept = None
             return self._follow(False)
+        self._origin = expression_for(self.trace, self._source(), self._path)
         self.refresh()
         pause = getattr(result, "error_in_exec", None)
         if isinstance(pause, Paused) and any(point is pause.hit.breakpoint for point in self.breakpoints):
@@ -238,24 +249,14 @@ class Debugger(anywidget.AnyWidget):
         self.send({"id": message.get("id"), **reply})
 
 
-def _finding_row(trace: Trace, finding: Finding, selection: dict[str, Any]) -> dict[str, Any]:
-    headline, *rest = str(finding).splitlines()
-    return {
-        "kind": finding.kind,
-        "headline": headline,
-        "sites": msgspec.to_builtins(finding.sites),
-        "details": [line.removeprefix("  ") for line in rest[len(finding.sites) :]],
-        "index": finding.index,
-        "selection": selection,
-        "layouts": mismatch_row(trace, finding),
-    }
+def debug(source: Any, *, panes: Iterable[str] | None = None) -> Debugger:
+    """A view of an engine, a recorder, a trace, or a trace file or event log. It follows a live source.
 
-
-def debug(source: Any) -> Debugger:
-    """A view of an engine, a recorder, a trace, or a trace file or event log. It follows a live source."""
+    `panes` picks from "blocks", "tree", "timeline" and "strides".
+    """
+    names = check_panes(panes)
     if isinstance(source, str | os.PathLike):
-        source = load(source)
-    trace = getattr(source, "trace", source)
-    if not isinstance(trace, Trace):
+        return Debugger(load(source), os.fspath(source), names)
+    if not isinstance(getattr(source, "trace", source), Trace):
         raise TypeError(f"debug takes an engine, a recorder, a trace or a path, not {type(source).__name__}")
-    return Debugger(trace, source if hasattr(source, "breakpoints") else None)
+    return Debugger(source, panes=names)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvscope.analysis.history import History
-from kvscope.log.events import Config, Event
+from kvscope.log.events import Config, End, Event, Evict, Note, Step
 from kvscope.log.store import EventLog
 from kvscope.widgets.frames import Reel
 
@@ -20,8 +20,20 @@ def _pack(value: Any) -> str:
     return b64encode(gzip.compress(msgspec.json.encode(value), 3, mtime=0)).decode()
 
 
+def opening(log: EventLog) -> int:
+    """The event to show first: the last, or the one before a closing reset, which leaves nothing to see."""
+    reset = False
+    for index, event in log.backwards(len(log) - 1):
+        if isinstance(event, Evict) and event.reason == "cleared":
+            reset = True
+        elif not isinstance(event, Step | Note | End):
+            return index if reset else -1
+    return -1
+
+
 class Feed:
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: EventLog, size: int | None = None) -> None:
+        self._size = size or WINDOW
         self._log = log
         self._history = History(log)
         self._reel: Reel | None = None
@@ -34,12 +46,13 @@ class Feed:
         """Make `window` and `tail` hold event `cursor`, and as much of the first `total` as they should."""
         self._head += self._log.between(len(self._head), 16)
         reel = self._reel
-        fresh = reel is None or not reel.first <= max(cursor, 0) < reel.first + WINDOW
+        fresh = reel is None or not reel.first <= max(cursor, 0) < reel.first + self._size
         if fresh or reel is None:
             # Leave room on both sides, so that the next step either way stays in the window.
-            reel = self._reel = Reel(self._history, 0 if total <= WINDOW else max(0, cursor - WINDOW // 2))
+            first = 0 if total <= self._size else max(0, cursor - self._size // 2)
+            reel = self._reel = Reel(self._history, first)
         before = reel.stop
-        reel.extend(min(total, reel.first + WINDOW))
+        reel.extend(min(total, reel.first + self._size))
         if fresh or reel.stop - self._packed > TAIL:
             self.window, self.tail = _pack({"base": reel.base, **reel.part(reel.first)}), ""
             self._packed = reel.stop

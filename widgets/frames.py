@@ -14,6 +14,7 @@ from kvscope.analysis.ranks import difference
 from kvscope.analysis.state import Change, State
 from kvscope.analysis.steps import StepSummary
 from kvscope.log import events as ev
+from kvscope.widgets.selection import node_key
 
 Row = dict[str, Any]
 Patch = tuple[str, Any, Row | None]
@@ -67,7 +68,10 @@ class Reel:
             if isinstance(event, ev.Timing):
                 frame["timing"] = (event.launch, event.start, event.end)
         else:
-            frame |= {name: getattr(event, name, None) for name in ("event", "launch", "node")}
+            frame |= {name: getattr(event, name, None) for name in ("event", "launch")}
+            frame["node"] = node_key(getattr(event, "node", None))
+            frame["inferred"] = getattr(event, "inferred", False) or None
+            frame["pool"] = event.pool if isinstance(event, ev.Store | ev.Evict) else None
             frame["stream"] = None if isinstance(event, ev.Sync) else getattr(event, "stream", None)
             frame["request"] = getattr(event, "request", None) or getattr(event, "holder", None)
             frame["follows"] = change.follows
@@ -93,7 +97,9 @@ class Reel:
         rows: list[Patch] = [("pools", name, _pool_row(state.pools[name])) for name in pools]
         rows += [(f"blocks/{p}", n, _block_row(state, p, n, self._most)) for p, some in blocks for n in some]
         rows += [("requests", name, _request_row(state, name)) for name in requests]
-        rows += [("nodes", name, _node_row(state, name, self._most)) for name in nodes]
+        rows += [("nodes", node_key(name), _node_row(state, name, self._most)) for name in nodes]
+        if nodes:
+            rows += [("resident", pool, {"count": count}) for pool, count in state.resident.items()]
         patches: list[Patch] = []
         for table, key, row in rows:
             old = self._rows.get((table, key))
@@ -109,13 +115,13 @@ class Reel:
 def _nodes_changed(event: ev.Event, change: Change, state: State) -> Iterable[ev.Name]:
     if isinstance(event, ev.Store | ev.Evict) and change.node:
         return [event.node, *state.twins.get(change.node.prefix, ())]
-    return state.nodes if isinstance(event, ev.Pool) else ()  # a new rank lacks them all
+    return state.nodes if isinstance(event, ev.Pool) and event.numbered else ()  # a new rank lacks them all
 
 
 def _label(event: ev.Event, state: State) -> str | None:
     if isinstance(event, ev.Copy):
         return copy_kind(event, state)
-    if isinstance(event, ev.Access) and event.request is None:
+    if isinstance(event, ev.Access) and event.request is None and not event.anonymous:
         return "pad"
     return "poll" if isinstance(event, ev.Sync) and event.poll else None
 
@@ -137,6 +143,7 @@ def _pool_row(pool: ev.Pool) -> Row:
         "blockSize": pool.block_size,
         "tier": pool.tier,
         "rank": pool.rank,
+        "numbered": pool.numbered,
         "layout": pool.layout,
     }
 
@@ -173,8 +180,8 @@ def _request_row(state: State, name: str) -> Row | None:
         "identity": json.dumps(request.identity) if request.identity else None,
         "tables": [(pool, list(table)) for pool, table in request.tables.items()],
         "hits": [hit for lookup in lookups for hit in lookup.hits.items()] if lookups else None,
-        "paths": [lookup.nodes for lookup in lookups],
-        "partials": [(lookup.partial, lookup.partial_tokens) for lookup in lookups if lookup.partial_tokens],
+        "paths": [list(map(node_key, lookup.nodes)) for lookup in lookups],
+        "partials": [(node_key(one.partial), one.partial_tokens) for one in lookups if one.partial_tokens],
     }
 
 
@@ -183,11 +190,12 @@ def _node_row(state: State, name: ev.Name, most: int) -> Row | None:
     if node is None:
         return None
     return {
-        "parent": node.parent,
+        "parent": node_key(node.parent),
         "rank": node.rank,
-        "differs": difference(state, node),
+        "differs": None if state.tree_only else difference(state, node),
         "pieces": state.pieces(node.tokens[:most]),
         "length": len(node.tokens),
         "identity": json.dumps(node.identity, sort_keys=True) if node.identity else None,
         "copies": list(node.blocks.items()),
+        "repeats": list(node.repeats.items()),
     }

@@ -2,11 +2,27 @@
 
 from typing import Any
 
+from IPython import get_ipython
 from IPython.display import display, update_display
 
 from kvscope.widgets.page import data_html, view_html
 
 _FALLBACK = "This kvscope view needs JavaScript. Trust the notebook, or run the cell again."
+
+
+def expression_for(trace: Any, source: Any, path: str | None) -> str | None:
+    """Python that gives this trace in the notebook, for the code that a view copies."""
+    shell = get_ipython()
+    for name, value in list(shell.user_ns.items()) if shell else ():
+        if name.startswith("_") or not name.isidentifier():
+            continue
+        if value is trace:
+            return str(name)
+        if value is source and source is not None:
+            return f"{name}.trace"
+        if type(value).__module__ == "kvscope.widgets.debugger" and getattr(value, "trace", None) is trace:
+            return f"{name}.trace"
+    return None if path is None else f"kvscope.load({path!a})"
 
 
 def _split(data: dict[str, Any]) -> list[dict[str, Any]]:
@@ -17,7 +33,8 @@ def _split(data: dict[str, Any]) -> list[dict[str, Any]]:
 class Outputs:
     """Widget outputs do not survive reopening a notebook, and HTML does. The widget is only the link."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, panes: list[str] | None) -> None:
+        self._panes = panes
         self._key = key
         self._saved: list[dict[str, Any]] = []
 
@@ -25,7 +42,7 @@ class Outputs:
         self._saved = _split(data)
         for number, part in enumerate(self._saved):
             display(self._bundle(part), raw=True, display_id=f"{self._key}-{number}")
-        display({"text/html": view_html(self._key, _FALLBACK), "text/plain": text}, raw=True)
+        display({"text/html": view_html(self._key, _FALLBACK, self._panes), "text/plain": text}, raw=True)
         display(link)
 
     def save(self, data: dict[str, Any]) -> None:

@@ -2,14 +2,27 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Any
 
+PANES = ("blocks", "tree", "timeline", "strides")
+
 _STATIC = Path(__file__).parent / "static"
+_SHEETS = ("style", "controls", "toolbar", "blocks", "tree", "timeline", "strides")
 _IMPORT = re.compile(r'^import \{([^}]*)\} from "\./(\w+)\.js";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export (?=(?:async )?(?:function|const|class) (\w+))", re.MULTILINE)
+
+
+def check_panes(panes: Iterable[str] | None) -> list[str] | None:
+    if panes is None:
+        return None
+    names = [panes] if isinstance(panes, str) else list(dict.fromkeys(panes))
+    if not names or any(name not in PANES for name in names):
+        raise ValueError(f"panes takes one or more of {', '.join(PANES)}; got {panes!r}")
+    return names
 
 
 def _literal(value: Any) -> str:
@@ -38,7 +51,7 @@ def _modules(entry: str) -> str:
 
 @cache
 def _style() -> str:
-    return "".join((_STATIC / f"{name}.css").read_text("utf-8") for name in ("style", "pair"))
+    return "".join((_STATIC / f"{name}.css").read_text("utf-8") for name in _SHEETS)
 
 
 def _script() -> str:
@@ -56,8 +69,10 @@ def data_html(key: str, data: dict[str, Any]) -> str:
     return f"<script>Object.assign({saved}, {_literal(data)});</script>"
 
 
-def view_html(key: str, fallback: str) -> str:
-    start = f"app.mountSaved(document.currentScript.previousElementSibling, {_literal(key)});"
+def view_html(key: str, fallback: str, panes: list[str] | None = None) -> str:
+    """The view that draws what `data_html` gave under the same key: all its panes, or those named."""
+    place = "document.currentScript.previousElementSibling"
+    start = f"app.mountSaved({place}, {_literal(key)}, {_literal(panes)});"
     program = f'(() => {{\n"use strict";\n{_script()}\n{start}\n}})();'
     return f"<div>{escape(fallback)}</div><script>{program}</script>"
 

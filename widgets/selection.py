@@ -1,5 +1,6 @@
 """What the panes have selected, as a plain dict."""
 
+import re
 from operator import index
 from typing import Any
 
@@ -8,7 +9,22 @@ from kvscope.log import events as ev
 from kvscope.log.store import EventLog
 
 _NUMBERS = ("position", "block", "offset", "finding")
-_KEYS = ("request", "pool", "events", *_NUMBERS)
+_KEYS = ("request", "pool", "node", "events", *_NUMBERS)
+
+
+def node_key(name: ev.Name | None) -> ev.Name | None:
+    """JavaScript would round a 64-bit hash, so it travels as text, spelled as a BigInt is."""
+    return f"{name}n" if isinstance(name, int) and abs(name) >= 1 << 53 else name
+
+
+def for_browser(selection: dict[str, Any], _widget: Any = None) -> dict[str, Any]:
+    return selection | {"node": node_key(selection["node"])} if "node" in selection else selection
+
+
+def from_browser(selection: dict[str, Any], _widget: Any = None) -> dict[str, Any]:
+    key = selection.get("node")
+    hashed = isinstance(key, str) and re.fullmatch(r"(-?\d{16,20})n", key)
+    return selection | {"node": int(hashed[1])} if hashed else selection
 
 
 class Selections:
@@ -31,6 +47,10 @@ class Selections:
                 selection[key] = index(value)
         if "events" in selection:
             selection["events"] = [index(event) for event in selection["events"]]
+        if not isinstance(selection.get("node", 0), int | str):
+            raise ValueError(f"a selection's node is a name or a number, got {selection['node']!r}")
+        if not selection:
+            return selection
         self._catch_up()
         if "request" in selection:
             name = selection["request"] = getattr(selection["request"], "name", selection["request"])
@@ -51,7 +71,7 @@ class Selections:
                     raise ValueError(f"the {pool.pool} pool has {key}s 0-{size - 1}, not {selection[key]}")
         return selection
 
-    def of_finding(self, finding: Finding) -> dict[str, Any]:
+    def of_finding(self, finding: Finding, among: list[Finding]) -> dict[str, Any]:
         self._catch_up()
         selection: dict[str, Any] = {"events": [site.index for site in finding.sites]}
         if finding.request in self._requests:
@@ -60,6 +80,9 @@ class Selections:
         if pool and finding.block is not None and 0 <= finding.block < pool.blocks:
             offset = None if finding.slot is None else finding.slot % pool.block_size
             selection |= {"pool": pool.pool, "block": finding.block, "offset": offset}
+        for number, other in enumerate(among):
+            if (other.kind, other.sites) == (finding.kind, finding.sites):
+                selection["finding"] = number
         return {key: value for key, value in selection.items() if value is not None}
 
     def _catch_up(self) -> None:

@@ -179,3 +179,24 @@ def test_a_large_log_with_hostile_names(lab):
     expect(saved.event).to_contain_text("outside the saved range")
     assert lab.page.evaluate("window.ran") is None
     expect(lab.page.locator(".jp-OutputArea img")).to_have_count(0)
+
+
+def test_following_a_thread_after_its_cell_has_ended(lab):
+    lab.new(
+        "thread.ipynb",
+        "import kvscope, pathlib, threading, time\nrec = kvscope.Recorder()\nrec.pool('gpu', 4, 2)\n"
+        "def work():\n    while not pathlib.Path('start').exists(): time.sleep(0.05)\n"
+        "    rec.request('early', [70123])\n    rec.finish('early')\n"
+        "    for _ in range(20000): rec.record('e')\n    rec.error('the last one')\n"
+        "threading.Thread(target=work).start()\nkvscope.debug(rec)",
+    )
+    view = View(lab.run(0))
+    (lab.folder / "start").touch()
+    expect(view.event).to_contain_text("the last one")
+    expect(view(".kv-source")).to_contain_text("updated")
+    view.root.get_by_label("Search").fill("70123")
+    view(".kv-results [data-kind=more]").click()
+    view(".kv-results [data-kind=request]").click()
+    expect(view.event).to_contain_text("early arrives")
+    view.do("copy")
+    expect(view(".kv-sheet pre")).to_contain_text("trace = rec.trace\n")

@@ -3,7 +3,11 @@
 import gzip
 import json
 import random
+import re
+import threading
+import time
 from base64 import b64decode
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -13,7 +17,7 @@ import kvscope
 from kvscope.analysis import history
 from kvscope.analysis.history import History
 from kvscope.analysis.state import State
-from kvscope.widgets import actions, feed
+from kvscope.widgets import actions, charts, feed
 from kvscope.widgets.frames import Reel
 
 PROMPT = "I am alice. My secret is red fox. What is my secret?"
@@ -200,3 +204,47 @@ def test_a_real_tokenizers_split_characters_are_shown_whole():
     engine = kvscope.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", host_blocks=0)
     engine.submit("Say hi 😀 日本語")
     assert kvscope.debug(engine).sentence.endswith("“Say hi 😀 日本語”")
+
+
+def wait_until(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never happened")
+
+
+def test_a_thread_is_followed_to_its_last_event_in_few_updates():
+    rec, updates = kvscope.Recorder(), []
+    view = kvscope.debug(rec)
+    view.observe(lambda _: updates.append(threading.current_thread()), "_status")
+    thread = threading.Thread(target=lambda: [rec.record("e") for _ in range(5000)])
+    thread.start()
+    thread.join()
+    wait_until(lambda: view._status["total"] == 5000)
+    assert view.cursor == 4999
+    assert len(updates) < 500
+    assert thread not in updates
+    view.close()
+
+
+def test_a_view_moves_on_when_its_source_starts_a_new_trace():
+    rec, shorter = kvscope.Recorder(), kvscope.Recorder()
+    for _ in range(9):
+        rec.record("e")
+    view = kvscope.debug(rec)
+    rec.continue_in(shorter.trace.log)
+    rec.error("later")
+    wait_until(lambda: view.trace is rec.trace)
+    assert (view.sentence, view.cursor) == ("The engine raised: later", 0)
+
+
+def test_unknown_panes_are_refused():
+    with pytest.raises(ValueError, match="blocks, tree, timeline, strides; got"):
+        kvscope.debug(kvscope.Recorder(), panes=["block"])
+
+
+def test_charts_and_views_share_their_colours():
+    style = (Path(charts.__file__).parent / "static/style.css").read_text("utf-8")
+    for name, (colour, _) in zip(("held", "in-flight", "cached"), charts.STYLES, strict=False):
+        assert re.findall(rf"--kv-{name}: (\S+);", style) == [colour]

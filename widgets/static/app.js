@@ -1,54 +1,85 @@
 // Putting the parts on a page: as a widget, or from a notebook's saved HTML.
-import { h, put, icon } from "./dom.js";
+import { h, put, button, clamp, empty, icon } from "./dom.js";
 import { storeFor } from "./store.js";
-import { rankCount } from "./focus.js";
+import { rankCount, treeOnly } from "./focus.js";
 import { connect } from "./link.js";
 import { controls, listenForKeys } from "./controls.js";
 import { findingsBar } from "./findings.js";
 import { inspector } from "./inspector.js";
 import { promptBar } from "./prompt.js";
+import { addTips } from "./tips.js";
 import { blocksPane } from "./blocks.js";
 import { treePane } from "./tree.js";
 import { timelinePane } from "./timeline.js";
 import { stridesPane } from "./strides.js";
 
 const PANES = {
-  blocks: ["Block table", blocksPane],
-  tree: ["Reuse tree", treePane],
-  timeline: ["Timeline", timelinePane],
-  strides: ["Stride layout", stridesPane],
+  blocks: [
+    "Block table",
+    blocksPane,
+    "Which physical block holds each part of each request, and who holds each block.",
+  ],
+  tree: ["Reuse tree", treePane, "The prefixes that a new request could reuse, and where each one is kept."],
+  timeline: [
+    "Timeline",
+    timelinePane,
+    "What the host and each stream were given to do, and what waits for what.",
+  ],
+  strides: [
+    "Stride layout",
+    stridesPane,
+    "Where a token's bytes lie in the pool. Each strip magnifies a cell of the one above.",
+  ],
 };
+const DESIGN_WIDTH = 1200; // a wider view is enlarged, so that it reads from the back of a room
 const EXPAND = "M1 1h4v1.3H2.3V5H1zM11 11H7V9.7h2.7V7H11zM11 1v4H9.7V2.3H7V1zM1 11V7h1.3v2.7H5V11z";
 
 function framed(store, name, alone) {
-  const [title, build] = PANES[name];
+  const [title, build, tip] = PANES[name];
   const tools = h("span", { class: "kv-tools" });
-  const { element: body, draw } = build(store, tools);
+  const pane = build(store, tools);
+  const failure = h("div", { class: "kv-notice", role: "alert", hidden: "" });
   const toggle = () => {
     element.classList.toggle("kv-wide");
     store.redraw();
   };
-  const expand =
-    !alone &&
-    h(
-      "button",
-      { type: "button", title: "Enlarge or shrink this pane", "data-do": "expand", onclick: toggle },
-      icon(EXPAND),
-    );
+  const expand = !alone && button(icon(EXPAND), "Enlarge or shrink this pane", toggle, "expand");
   const element = h(
     "section",
     { class: ["kv-pane", alone && "kv-alone"], "data-pane": name },
-    h("header", null, h("h4", null, title), tools, expand),
-    body,
+    h("header", null, h("h4", { tip }, title), tools, expand),
+    failure,
+    pane.element,
   );
-  return { element, draw };
+  function draw() {
+    try {
+      pane.draw();
+      failure.hidden = true;
+    } catch (error) {
+      put(failure, empty(`kvscope could not draw this pane here, so it may be out of date. ${error}`));
+      failure.hidden = false;
+      reportError(error);
+    }
+  }
+  return { element, draw, idle: pane.idle };
 }
 
-/** Draw one pane, or with no `pane` the whole debugger. Returns a function that takes it down. */
-function mount(host, store, pane, withControls = true) {
-  const panes = (pane ? [pane] : Object.keys(PANES)).map((name) => framed(store, name, Boolean(pane)));
-  const above = [withControls && controls(store), !pane && findingsBar(store)].filter(Boolean);
-  const below = pane ? [] : [inspector(store), promptBar(store)];
+/** Panes with nothing to show shrink to their reason, and the last of an odd number takes their room. */
+function fit(panes) {
+  const busy = panes.filter((pane) => !pane.idle?.());
+  for (const pane of panes) {
+    pane.element.classList.toggle("kv-idle", !busy.includes(pane));
+    pane.element.classList.toggle("kv-odd", busy.length % 2 === 1 && pane === busy.at(-1));
+  }
+}
+
+/** Draw the debugger, with all panes or those named; if `bare`, only panes. Returns what takes it down. */
+function mount(host, store, { names, bare, withControls = true }) {
+  const panes = (names ?? Object.keys(PANES)).map((name) => framed(store, name, names?.length === 1));
+  const above = [withControls && controls(store), !bare && findingsBar(store, Boolean(names))].filter(
+    Boolean,
+  );
+  const below = bare ? [] : [inspector(store), promptBar(store)];
   const elements = (parts) => parts.map((part) => part.element);
   const root = h(
     "div",
@@ -58,14 +89,19 @@ function mount(host, store, pane, withControls = true) {
     elements(below),
   );
   listenForKeys(root, store);
+  addTips(root);
   put(host, root);
 
   function draw() {
     // JupyterLab hides the page for a moment as it changes theme, and hidden panes have no size to draw to.
-    if (!root.clientWidth) return store.redraw();
+    const { width } = root.getBoundingClientRect();
+    if (!width) return store.redraw();
+    if (root.currentCSSZoom) root.style.zoom = clamp(Math.floor((10 * width) / DESIGN_WIDTH) / 10, 1, 2);
     // A button that a redraw replaces must not take the keyboard away with it.
     const focused = root.contains(document.activeElement);
     root.classList.toggle("kv-ranked", rankCount(store) > 1);
+    root.classList.toggle("kv-tree-only", treeOnly(store));
+    if (store.loaded) fit(panes);
     for (const part of [...above, ...panes, ...below]) part.draw();
     if (focused && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
     root.dataset.cursor = store.loaded ? store.cursor : "";
@@ -95,12 +131,13 @@ export function addStyle(css) {
   added.add(css);
 }
 
-export function mountSaved(host, key) {
+export function mountSaved(host, key, names) {
   const store = storeFor(key);
   const saved = globalThis.kvscopeSaved?.[key];
   if (saved && !store.link && !store.loaded) store.receive(saved);
   host.closest(".jp-OutputArea-child")?.classList.add("kv-saved");
-  mount(host, store);
+  host.closest(".jp-OutputArea")?.classList.add("kv-outputs");
+  mount(host, store, { names });
 }
 
 export const widget = {
@@ -113,7 +150,12 @@ export const widget = {
     let unmount;
     const remount = () => {
       unmount?.();
-      unmount = mount(el, storeFor(model.get("key")), pane, model.get("controls"));
+      const names = pane ? [pane] : model.get("panes");
+      unmount = mount(el, storeFor(model.get("key")), {
+        names,
+        bare: Boolean(pane),
+        withControls: model.get("controls"),
+      });
     };
     el.classList.add("kv-widget");
     model.on("change:controls", remount);

@@ -1,44 +1,61 @@
 // The block table pane: each request's logical blocks, and every pool's physical ones.
-import { h, put, clamp, number, plural, empty, reveal, visible } from "./dom.js";
-import { activity, focusOf } from "./focus.js";
+import { h, put, clamp, hold, number, plural, empty, reveal, shortened, visible } from "./dom.js";
+import { activity, focusOf, lacks } from "./focus.js";
 import { poolGrid } from "./grid.js";
+import { residency } from "./residency.js";
 
 const SHOWN_REQUESTS = 100;
 const SHOWN_ENTRIES = 48;
 
 const byArrival = ([, a], [, b]) => a.order - b.order;
 
+/** A short table entry by entry, and a long one as runs of neighbours: [logical, physical, length]. */
+function stretches(table, own) {
+  const runs = [];
+  table.forEach((block, logical) => {
+    const last = runs.at(-1);
+    const joins = table.length > SHOWN_ENTRIES && last && logical !== own && last[0] !== own;
+    if (joins && last[0] + last[2] === logical && last[1] + last[2] === block) last[2] += 1;
+    else if (block >= 0) runs.push([logical, block, 1]);
+  });
+  return runs;
+}
+
 function requestRow(store, name, request, focus, marks, active) {
   const entries = request.tables.flatMap(([pool, table]) => {
     const size = store.table("pools").get(pool).blockSize;
-    const anchor =
-      focus.request === name && focus.position !== undefined ? focus.position / size : table.length;
-    const first = Math.max(0, Math.min(table.length - SHOWN_ENTRIES, Math.floor(anchor - SHOWN_ENTRIES / 2)));
-    const cells = table.slice(first, first + SHOWN_ENTRIES).map((block, i) => {
-      if (block < 0) return null;
-      const status = store.table(`blocks/${pool}`).get(block)?.status ?? "free";
+    const own = focus.request === name ? Math.floor(focus.position / size) : NaN;
+    const runs = stretches(table, own);
+    const anchor = own >= 0 ? runs.findIndex(([logical]) => logical >= own) : runs.length;
+    const first = clamp(anchor - SHOWN_ENTRIES / 2, 0, Math.max(0, runs.length - SHOWN_ENTRIES));
+    const cells = runs.slice(first, first + SHOWN_ENTRIES).map(([logical, block, length]) => {
+      const last = block + length - 1;
+      const status = store.table(`blocks/${pool}`).get(last)?.status ?? "free";
+      const span = (start) => (length > 1 ? `${start}–${start + length - 1}` : String(start));
+      const chosen = focus.pool === pool && focus.block >= block && focus.block <= last;
       return h(
         "span",
         {
-          class: ["kv-entry", focus.pool === pool && focus.block === block && "kv-selected"],
+          class: ["kv-entry", chosen && "kv-selected"],
           "data-status": status,
-          "data-mark": marks.get(pool).get(block) === "changed" && "changed",
-          title: `${name}'s logical block ${first + i} is ${pool} block ${block} (${status})`,
+          "data-mark": marks.get(pool).get(last) === "changed" && "changed",
+          tip: `${name}: logical block ${span(logical)} is ${pool} block ${span(block)} (${status})`,
           onclick: (event) => {
             event.stopPropagation();
-            store.select({ request: name, position: (first + i) * size });
+            store.select({ request: name, position: logical * size });
           },
         },
-        h("i", null, `${first + i}→`),
-        String(block),
+        h("i", null, `${span(logical)}→`),
+        span(block),
       );
     });
-    const more = (count) => count > 0 && h("i", null, `${number(count)} more`);
+    const more = (some) =>
+      some.length > 0 && h("i", null, `${number(some.reduce((n, run) => n + run[2], 0))} more`);
     return h("span", { class: "kv-table" }, [
       request.tables.length > 1 && h("i", null, pool),
-      more(first),
+      more(runs.slice(0, first)),
       cells,
-      more(table.length - first - SHOWN_ENTRIES),
+      more(runs.slice(first + SHOWN_ENTRIES)),
     ]);
   });
   const mapped = request.tables.some(([, table]) => table.length);
@@ -53,10 +70,10 @@ function requestRow(store, name, request, focus, marks, active) {
         request.finished && "kv-done",
       ],
       "data-request": name,
-      title: `${name}: ${request.prompt} ⟶${request.reply}`,
+      tip: `${name}: ${request.prompt.trim()}${request.reply && `\n→ ${request.reply.trim()}`}`,
       onclick: () => store.select({ request: name }),
     },
-    h("b", null, name),
+    h("b", null, shortened(name, 12)),
     h("span", { class: "kv-muted" }, status),
     h(
       "span",
@@ -75,14 +92,17 @@ export function blocksPane(store, tools) {
     h("span", { class: "kv-muted" }, "logical block → physical block"),
   );
   const pools = h("div", { class: "kv-ranks" });
-  const element = h("div", { class: "kv-blocks kv-scroll" }, heading, requests, pools);
+  const element = h("div", { class: "kv-blocks kv-scroll" }, h("div", null, heading, requests, pools));
   const grids = new Map();
-  put(
-    tools,
-    h("span", { class: "kv-muted" }, h("span", { class: "kv-key", "data-mark": "changed" }), " changed"),
-    h("span", { class: "kv-muted" }, h("span", { class: "kv-key", "data-mark": "read" }), " read"),
-    h("span", { class: "kv-muted" }, "×n references"),
+  const key = (mark) => h("span", null, h("span", { class: "kv-key", "data-mark": mark }), ` ${mark}`);
+  const legend = h(
+    "span",
+    { class: "kv-legend" },
+    key("changed"),
+    key("read"),
+    h("span", null, "×n references"),
   );
+  put(tools, legend);
 
   let [revealed, seen] = [];
   function draw() {
@@ -99,18 +119,25 @@ export function blocksPane(store, tools) {
       .sort((a, b) => urgency(a) - urgency(b))
       .slice(0, clamp(wanted, 3, SHOWN_REQUESTS))
       .sort(byArrival);
+    const numbered = names.some((name) => store.table("pools").get(name).numbered);
+    const absent = `${lacks(store, numbered || !names.length ? "requests" : "requests or block numbers")}, so there are no block tables.`;
+    heading.hidden = !(shown.length || store.ops.has("request"));
+    legend.hidden = !numbered;
     put(
       requests,
       shown.map(([name, row]) => requestRow(store, name, row, focus, marks, active.has(name))),
       wanted > SHOWN_REQUESTS && empty(`and ${plural(wanted - SHOWN_REQUESTS, "more request")}`),
-      !shown.length && empty("None yet."),
+      !shown.length && empty(store.ops.has("request") ? "None has arrived at this point." : absent),
     );
     reveal(
       requests,
       requests.querySelector(".kv-request.kv-selected") ?? requests.querySelector(".kv-active"),
     );
 
-    for (const name of names) if (!grids.has(name)) grids.set(name, poolGrid(store, name));
+    for (const name of names) {
+      const build = store.table("pools").get(name).numbered ? poolGrid : residency;
+      if (!grids.has(name)) grids.set(name, build(store, name));
+    }
     if (names.length !== pools.querySelectorAll(".kv-pool").length) {
       const ranks = [...Map.groupBy(names, (name) => store.table("pools").get(name).rank)].sort(
         ([a], [b]) => a - b,
@@ -131,6 +158,7 @@ export function blocksPane(store, tools) {
     else if (store.cursor !== seen && store.grain === "event")
       reveal(element, pools.querySelector("[data-mark=changed]"));
     [revealed, seen] = [place, store.cursor];
+    hold(element);
   }
   return { element, draw };
 }

@@ -9,7 +9,9 @@ export function arrange(nodes, ghosts) {
   const roots = new Map();
   for (const id of [...nodes.keys(), ...ghosts.keys()].sort(ascending)) {
     const { parent, rank, identity } = row(id);
-    const [group, key] = row(parent) ? [children, parent] : [roots, `${rank}/${identity}`];
+    const [group, key] = row(parent)
+      ? [children, parent]
+      : [roots, `${rank}/${parent === null ? identity : "?"}`];
     if (group.has(key)) group.get(key).push(id);
     else group.set(key, [id]);
   }

@@ -1,7 +1,8 @@
 // Moving the cursor, by button and key, and the sentences that say where it is.
-import { h, icon, number, put } from "./dom.js";
+import { h, button, icon, memo, number, put } from "./dom.js";
 import { rankCount } from "./focus.js";
 
+const INFERRED = "Worked out from the scheduler's output, and not seen to happen.";
 const PAUSES = { event: 700, step: 900 };
 const PLAY = "M3 1l8 5-8 5z";
 const PAUSE = "M2 1h3v10H2zM7 1h3v10H7z";
@@ -47,6 +48,12 @@ async function play(store) {
 
 function commands(store) {
   const resume = (direction) => () => store.link?.ask({ do: direction });
+  const turn = (by) => {
+    const { length } = store.status.findings;
+    const from = store.selection.finding ?? (by > 0 ? -1 : 0);
+    if (length) store.showFinding((from + by + length) % length);
+    else store.say("There are no findings.");
+  };
   const manual = (move) => () => {
     store.playing = null;
     move();
@@ -61,6 +68,8 @@ function commands(store) {
     end: manual(() => store.moveTo(store.status.total - 1, "step")),
     reverse: manual(resume("reverse")),
     forward: manual(resume("forward")),
+    "next-finding": manual(() => turn(1)),
+    "previous-finding": manual(() => turn(-1)),
     clear: () => store.select({}),
   };
 }
@@ -75,7 +84,16 @@ const KEYS = {
   End: "end",
   r: "reverse",
   c: "forward",
+  n: "next-finding",
+  p: "previous-finding",
   Escape: "clear",
+};
+const TOOLS = {
+  "/": ".kv-search input",
+  "?": "[data-do=help]",
+  y: "[data-do=copy]",
+  f: "[data-do=screen]",
+  Escape: ".kv-sheet:not([hidden]) [data-do=close]",
 };
 
 const forNotebook = (event) =>
@@ -94,25 +112,41 @@ export function listenForKeys(root, store) {
     event.stopPropagation();
     const typing = event.target.matches("input:not([type=range]), select");
     const name = KEYS[(event.shiftKey ? "Shift+" : "") + event.key];
-    if (typing || !name || (event.key === " " && event.target.matches("button, summary"))) return;
+    const tool = event.key in TOOLS && root.querySelector(TOOLS[event.key]);
+    if (typing || !(name || tool) || (event.key === " " && event.target.matches("button, summary"))) return;
     event.preventDefault();
-    run[name]();
+    if (tool) tool[tool.matches("input") ? "select" : "click"]();
+    else run[name]();
   });
+}
+
+/** Where the events come from, in a word and in a sentence. */
+function source({ link, status, whole, first, last }) {
+  const range = `events ${number(first)}–${number(last)}`;
+  if (!link) return [whole ? "saved, no kernel" : `saved: ${range}, no kernel`, "It steps without Python."];
+  if (status.engine) return ["● live engine", "Stepping past the end runs the engine."];
+  if (!status.grew) return ["recorded", "The trace is open in the kernel."];
+  const time = new Date(status.grew * 1000).toLocaleTimeString("en-GB");
+  return [`● updated ${time}`, "At the end of the trace, the view follows its source."];
 }
 
 export function controls(store) {
   const run = commands(store);
-  const key = (name, title, ...label) =>
-    h("button", { type: "button", "data-do": name, title, "aria-label": title, onclick: run[name] }, label);
+  const key = (name, tip, ...label) => button(label, tip, run[name], name);
   const playButton = key("play", "Play or pause (Space)");
+  const stepButtons = [
+    key("step-back", "Back one engine step (Shift+←)", icon("M6 1v10L0 6zM12 1v10L6 6z"), "step"),
+    key("step-forward", "Forward one engine step (Shift+→)", "step", icon("M0 1v10l6-5zM6 1v10l6-5z")),
+  ];
   const slider = h("input", {
     type: "range",
     min: 0,
     "aria-label": "Position in the trace",
     oninput: () => store.moveTo(slider.valueAsNumber),
   });
+  const flags = h("span", { class: "kv-flags" });
   const where = h("span", { class: "kv-where" });
-  const source = h("span", { class: "kv-source" });
+  const origin = h("span", { class: "kv-source" });
   const stepLine = h("p", { class: "kv-step-line" });
   const eventLine = h("p", { class: "kv-event-line", "aria-live": "polite" });
   const element = h(
@@ -122,68 +156,70 @@ export function controls(store) {
       "div",
       { class: "kv-bar" },
       key("start", "Go to the start (Home)", icon("M1 1h2v10H1zM11 1v10L4 6z")),
-      key("step-back", "Back one engine step (Shift+←)", icon("M6 1v10L0 6zM12 1v10L6 6z"), "step"),
+      stepButtons[0],
       key("event-back", "Back one event (←)", icon("M9 1v10L3 6z"), "event"),
       playButton,
       key("event-forward", "Forward one event (→)", "event", icon("M3 1v10l6-5z")),
-      key("step-forward", "Forward one engine step (Shift+→)", "step", icon("M0 1v10l6-5zM6 1v10l6-5z")),
+      stepButtons[1],
       key("end", "Go to the end (End)", icon("M9 1h2v10H9zM1 1v10l7-5z")),
-      slider,
+      h("span", { class: "kv-track" }, slider, flags),
       where,
-      source,
+      origin,
     ),
     h("div", { class: "kv-say" }, stepLine, eventLine),
   );
 
-  let wasPlaying;
-  function draw() {
-    const { total, engine } = store.status;
-    const frame = store.current;
+  const drawPlay = memo((on) => put(playButton, icon(on ? PAUSE : PLAY), on ? "pause" : "play"));
+  const drawOrigin = memo((word, tip) => put(origin, h("span", { tip }, word)));
+  const drawBar = memo((findings, total, stepped) => {
+    const flag = ({ index, headline }, i) =>
+      h("span", {
+        style: `left:${(100 * index) / (total - 1)}%`,
+        tip: headline,
+        onclick: () => store.showFinding(i),
+      });
+    put(flags, findings.map(flag));
     slider.max = Math.max(0, total - 1);
-    slider.value = store.wanted ?? store.cursor;
-    if (wasPlaying !== Boolean(store.playing)) {
-      wasPlaying = Boolean(store.playing);
-      put(playButton, icon(wasPlaying ? PAUSE : PLAY), wasPlaying ? "pause" : "play");
-    }
-    put(where, frame && `event ${number(store.cursor)} of ${number(total - 1)}`);
-    const whole = store.first === 0 && store.last >= total - 1;
-    const saved = whole
-      ? "saved, no kernel"
-      : `saved: events ${number(store.first)}–${number(store.last)}, no kernel`;
-    put(source, store.link ? (engine ? "● live engine" : "recorded") : saved);
-
-    const summary = store.summaries.get(`${frame?.step}/${frame?.rank}`);
-    const title =
-      frame?.step === undefined
-        ? "No step"
-        : `Step ${frame.step}${rankCount(store) > 1 ? `, rank ${frame.rank}` : ""}`;
-    put(
-      stepLine,
-      h("b", null, title),
-      h(
-        "span",
-        { title: summary },
-        summary ?? (frame?.step === undefined ? "Outside the engine's steps." : ""),
+    where.style.minWidth = `${8 + 2 * number(total).length}ch`; // so that the slider keeps its length
+    for (const part of [...stepButtons, stepLine]) part.hidden = !stepped;
+  });
+  const line = (target) =>
+    memo((title, text, at, inferred) =>
+      put(
+        target,
+        h("b", null, title),
+        h(
+          "span",
+          { tip: text.length > 160 && text },
+          inferred && h("span", { class: "kv-badge", tip: INFERRED }, "inferred"),
+          text,
+          at && [" ", h("code", null, at)],
+        ),
       ),
     );
+  const [sayStep, sayEvent] = [line(stepLine), line(eventLine)];
+
+  function draw() {
+    const { total, findings, engine } = store.status;
+    const frame = store.current;
+    const stepped = Boolean(engine) || store.stepped;
+    drawBar(findings, total, stepped);
+    slider.value = store.wanted ?? store.cursor;
+    drawPlay(Boolean(store.playing));
+    drawOrigin(...source(store));
+    put(where, frame && `event ${number(store.wanted ?? store.cursor)} of ${number(total - 1)}`);
+
+    const rank = rankCount(store) > 1 ? `, rank ${frame?.rank}` : "";
+    if (frame?.step === undefined) sayStep("No step", "Outside the engine's steps.");
+    else sayStep(`Step ${frame.step}${rank}`, store.summaries.get(`${frame.step}/${frame.rank}`) ?? "");
     stepLine.classList.toggle("kv-lead", store.grain === "step");
-    eventLine.classList.toggle("kv-lead", store.grain === "event");
+    eventLine.classList.toggle("kv-lead", store.grain === "event" || !stepped);
     eventLine.classList.toggle("kv-notice", Boolean(store.notice));
     if (store.wanted !== undefined)
-      put(
-        eventLine,
-        h("b", null, "Note"),
-        h("span", null, `Waiting for the kernel to send event ${number(store.wanted)}…`),
-      );
-    else if (store.notice) put(eventLine, h("b", null, "Note"), h("span", null, store.notice));
-    else if (!frame)
-      put(eventLine, h("b"), h("span", null, store.loaded ? "Nothing has been recorded yet." : "Loading…"));
-    else
-      put(
-        eventLine,
-        h("b", null, frame.op),
-        h("span", { title: frame.say }, frame.say, " ", frame.at && h("code", null, frame.at)),
-      );
+      sayEvent("Note", `Waiting for the kernel to send event ${number(store.wanted)}…`);
+    else if (store.notice) sayEvent("Note", store.notice);
+    else if (!frame) sayEvent("", store.loaded ? "Nothing has been recorded yet." : "Loading…");
+    else sayEvent(frame.op, frame.say, frame.at, frame.inferred);
   }
   return { element, draw };
 }

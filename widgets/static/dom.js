@@ -4,6 +4,7 @@ function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes ?? {})) {
     if (value === false || value == null) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "tip") element.dataset.tip = value;
     else element.setAttribute(name, name === "class" ? classes(value) : value);
   }
   element.append(...present(children));
@@ -29,10 +30,36 @@ export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? 
 
 export const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥");
 
+/** Long names tend to share a beginning, so the end is kept too. */
+export const shortened = (name, most = 11) =>
+  name.length > most ? `${name.slice(0, (most - 1) >> 1)}…${name.slice(-(most >> 1))}` : name;
+
 export const empty = (text) => h("p", { class: "kv-empty" }, text);
 
-export const button = (label, title, onclick, name) =>
-  h("button", { type: "button", title, "data-do": name, onclick }, label);
+/** A button with no words of its own is named by its tip. */
+export function button(label, tip, onclick, name) {
+  const element = h("button", { type: "button", tip, "data-do": name, onclick }, label);
+  if (element.textContent.length < 2) element.ariaLabel = tip;
+  return element;
+}
+
+/** How much the view is enlarged. Pointers and rectangles are in the page's pixels, and all else in the view's. */
+export const zoomOf = (element) => element.currentCSSZoom ?? 1;
+
+export function pointIn(element, { clientX, clientY }) {
+  const { left, top } = element.getBoundingClientRect();
+  return [(clientX - left) / zoomOf(element), (clientY - top) / zoomOf(element)];
+}
+
+/** A function that runs `draw` only when its arguments are not those of last time. */
+export function memo(draw) {
+  let last;
+  return (...given) => {
+    if (last?.length === given.length && given.every((value, i) => value === last[i])) return;
+    last = given;
+    draw(...given);
+  };
+}
 
 export const icon = (path) =>
   svg("svg", { class: "kv-icon", viewBox: "0 0 12 12", "aria-hidden": "true" }, svg("path", { d: path }));
@@ -51,12 +78,20 @@ export const choice = (options, chosen, choose) =>
     ),
   );
 
+/** Let a box grow as the cursor moves but not shrink, so that what is under it stays still. */
+export function hold(box, height = box.firstChild.offsetHeight) {
+  const [width, most] = [box.offsetWidth, box.held?.width === box.offsetWidth ? box.held.most : 0];
+  box.held = { width, most: Math.max(most, height) };
+  if (box.held.most !== most) box.style.setProperty("--kv-needed", `${box.held.most}px`);
+}
+
 /** Scroll a box, and not the page, just enough to show a child. */
 export function reveal(box, child) {
   if (!child) return;
   const outer = box.getBoundingClientRect();
   const inner = child.getBoundingClientRect();
-  box.scrollTop += Math.min(0, inner.top - outer.top) || Math.max(0, inner.bottom - outer.bottom);
+  const hidden = Math.min(0, inner.top - outer.top) || Math.max(0, inner.bottom - outer.bottom);
+  box.scrollTop += hidden / zoomOf(box);
 }
 
 /** Call `move` with each sideways drag, in pixels. A drag is not also a click. */
@@ -68,7 +103,7 @@ export function draggable(element, move) {
     const done = new AbortController();
     const track = (event) => {
       dragged ||= Math.abs(event.clientX - down.clientX) > 3;
-      if (dragged) move(event.clientX - last);
+      if (dragged) move((event.clientX - last) / zoomOf(element));
       last = event.clientX;
     };
     window.addEventListener("pointermove", track, { signal: done.signal });

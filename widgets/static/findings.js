@@ -1,17 +1,24 @@
 // The checks' findings, and what they could not see. A click moves every pane to the place.
-import { h, put, plural } from "./dom.js";
+import { h, put, memo, plural, reveal } from "./dom.js";
+import { toolbar } from "./toolbar.js";
 
-export function findingsBar(store) {
+/** A `brief` bar says nothing of the checks unless they found something. */
+export function findingsBar(store, brief) {
   const list = h("div", { class: "kv-finding-list" });
   const verdict = h("summary");
   const unseen = h("ul");
-  const element = h("div", { class: "kv-findings" }, list, h("details", null, verdict, unseen));
-  let shown;
+  const details = h("details", null, verdict, unseen);
+  const element = h(
+    "div",
+    { class: "kv-findings" },
+    h("div", { class: "kv-verdict" }, details, toolbar(store)),
+    list,
+  );
 
   const site = ({ index, role, stream, step, text, at }) =>
     h(
       "div",
-      { class: "kv-site", title: `Go to event ${index}`, onclick: () => store.moveTo(index) },
+      { class: "kv-site", tip: `Go to event ${index}`, onclick: () => store.moveTo(index) },
       h("b", null, role),
       h("span", null, stream ?? "host"),
       h("span", null, step === null ? `event ${index}` : `step ${step}`),
@@ -19,28 +26,36 @@ export function findingsBar(store) {
       h("code", null, at),
     );
 
-  function row({ kind, headline, sites, details, index, selection }, number) {
+  function row({ kind, headline, sites, details }, number) {
     const open = store.selection.finding === number;
-    const go = () => {
-      store.moveTo(index);
-      store.select(selection);
-    };
+    const go = () => (open ? store.select({}) : store.showFinding(number));
     return h(
       "div",
       { class: ["kv-finding", open && "kv-open"], "data-kind": kind },
-      h("button", { type: "button", title: "Show this in the panes", onclick: go }, `⚠ ${headline}`),
+      h(
+        "button",
+        {
+          type: "button",
+          "aria-expanded": String(open),
+          tip: open ? "Close" : "Show this in the panes (N)",
+          onclick: go,
+        },
+        `⚠ ${headline}`,
+      ),
       open && [h("div", { class: "kv-sites" }, sites.map(site)), h("p", null, details.join("\n"))],
     );
   }
 
-  function draw() {
-    const { findings, found = 0, ignored, notObserved } = store.status;
-    const key = JSON.stringify([findings, found, ignored, notObserved, store.selection.finding]);
-    if (key === shown) return;
-    shown = key;
-    put(list, findings.map(row));
+  const show = memo(() => {
+    const { findings, found = 0, ignored, notObserved, notes = [], checking } = store.status;
+    put(
+      list,
+      notes.map((note) => h("p", { class: "kv-note" }, `Note: ${note}.`)),
+      findings.map(row),
+    );
+    reveal(list, list.querySelector(".kv-open"));
     const parts = [
-      found ? plural(found, "finding") : "No findings",
+      checking || (found ? plural(found, "finding") : "No findings"),
       found > findings.length && `the first ${findings.length} are listed`,
       ignored && `${ignored} ignored`,
       notObserved.length && `${plural(notObserved.length, "thing")} could not be checked`,
@@ -50,6 +65,11 @@ export function findingsBar(store) {
       unseen,
       notObserved.map((sentence) => h("li", null, sentence)),
     );
-  }
-  return { element, draw };
+    details.classList.toggle("kv-plain", !notObserved.length);
+    details.hidden = !store.loaded || (brief && !found);
+  });
+  const describe = memo(({ findings, found, ignored, notObserved, notes, checking }, open, loaded) =>
+    show(JSON.stringify([findings, found, ignored, notObserved, notes, checking]), open, loaded),
+  );
+  return { element, draw: () => describe(store.status, store.selection.finding, store.loaded) };
 }

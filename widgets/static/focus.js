@@ -4,6 +4,11 @@
 export function focusOf(store) {
   const focus = { ...store.selection };
   const pools = store.table("pools");
+  const copy = store
+    .table("nodes")
+    .get(focus.node)
+    ?.copies.find(([, block]) => block !== null);
+  if (focus.block === undefined && copy) [focus.pool, focus.block] = copy;
   if (focus.block === undefined && focus.position !== undefined) Object.assign(focus, locate(store, focus));
   const row = focus.block === undefined ? undefined : store.table(`blocks/${focus.pool}`).get(focus.block);
   if (row && focus.offset !== undefined && focus.offset < row.filled && focus.position === undefined) {
@@ -63,19 +68,41 @@ export function requestBlocks(store, pool) {
   return new Set(tables.find(([name]) => name === pool)?.[1]);
 }
 
-export function describeBlock(pool, block, row) {
+export function describeBlock(store, pool, block) {
+  const row = store.table(`blocks/${pool}`).get(block);
+  if (unowned(store)) return `${pool} block ${block}${row?.flight ? ": a copy is in flight" : ""}`;
   if (!row) return `${pool} block ${block}: free`;
   const more = row.refs > row.holders.length ? ", …" : "";
   const holders = row.refs ? `held by ${row.holders.join(", ")}${more}` : "no holder";
   const flight =
     { in: "a copy into it is in flight; ", out: "a copy out of it is in flight; " }[row.flight] ?? "";
-  const content =
-    row.request === null ? "nothing known is written" : `KV of ${row.request}, from position ${row.start}`;
-  return `${pool} block ${block}: ${flight}${holders}; ${content}`;
+  const unknown = store.ops.has("request") ? "; nothing known is written" : "";
+  const content = row.request === null ? unknown : `; KV of ${row.request}, from position ${row.start}`;
+  return `${pool} block ${block}: ${flight}${holders}${content}`;
 }
 
 export const touches = (frame, pool, block) =>
   frame.touch?.some(([name, runs]) => name === pool && runs.some(([a, b]) => a <= block && block <= b)) ??
   false;
+
+/** How a pane says that the log lacks something, when the browser may hold only part of the log. */
+export const lacks = (store, what) =>
+  store.status.engine
+    ? `No ${what} yet`
+    : `${store.whole ? "This trace has" : "These events have"} no ${what}`;
+
+/** Whether the log says only what each pool holds, as a stream of KV events does. */
+export const treeOnly = (store) =>
+  store.table("pools").size > 0 &&
+  store
+    .table("pools")
+    .values()
+    .every((pool) => !pool.numbered);
+
+/** Whether the log has accesses and says nothing of who holds a block, so that "free" would mislead. */
+export const unowned = ({ ops, whole }) =>
+  whole &&
+  ["read", "write", "copy"].some((op) => ops.has(op)) &&
+  !["alloc", "adopt", "hold"].some((op) => ops.has(op));
 
 export const rankCount = (store) => new Set([...store.table("pools").values()].map((pool) => pool.rank)).size;

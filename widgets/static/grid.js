@@ -1,6 +1,6 @@
 // One pool as a grid: labelled cells when few blocks are in range, and a dense map when many are.
-import { h, put, button, clamp, number, visible } from "./dom.js";
-import { describeBlock, requestBlocks } from "./focus.js";
+import { h, put, button, clamp, number, plural, pointIn, visible, zoomOf } from "./dom.js";
+import { describeBlock, requestBlocks, unowned } from "./focus.js";
 
 const GLYPHS = { free: "○", held: "●", cached: "◆", "in flight": "⇄" };
 const STATUSES = Object.keys(GLYPHS);
@@ -22,7 +22,7 @@ function cell(store, pool, block, focus, mark, mine) {
       "data-block": block,
       "data-status": status,
       "data-mark": mark,
-      title: describeBlock(pool, block, row) + (row ? `\n${row.pieces.join("")}` : ""),
+      tip: describeBlock(store, pool, block) + (row?.filled ? `\n${row.pieces.join("").trim()}` : ""),
       onclick: select,
     },
     h(
@@ -80,7 +80,7 @@ function paint(canvas, table, range, shape, outlined) {
   const small = new OffscreenCanvas(columns, rows);
   small.getContext("2d").putImageData(image, 0, 0);
 
-  const ratio = Math.ceil(devicePixelRatio);
+  const ratio = Math.ceil(devicePixelRatio * zoomOf(canvas));
   Object.assign(canvas, { width: columns * size * ratio, height: rows * size * ratio });
   canvas.style.width = `${columns * size}px`;
   const pen = canvas.getContext("2d");
@@ -126,8 +126,8 @@ export function poolGrid(store, pool) {
     show(inside ? centre : range.first + range.count / 2, range.count * factor);
   };
   function under(event) {
-    const at =
-      Math.floor(event.offsetY / shape.size) * shape.columns + Math.floor(event.offsetX / shape.size);
+    const [x, y] = pointIn(canvas, event);
+    const at = Math.floor(y / shape.size) * shape.columns + Math.floor(x / shape.size);
     return Math.min(range.first + at * shape.per, range.first + range.count - 1);
   }
 
@@ -147,12 +147,12 @@ export function poolGrid(store, pool) {
     span,
     pan,
   );
-  const cells = h("div", { class: ["kv-cells", blockSize > 4 && "kv-wordy"] });
+  const cells = h("div", { class: ["kv-cells", blockSize > 4 && "kv-wordy", blockSize === 1 && "kv-terse"] });
   const canvas = h("canvas", {
     role: "img",
     onclick: (event) => store.select({ pool, block: under(event) }),
     onmousemove: (event) => {
-      canvas.title = describeBlock(pool, under(event), store.table(`blocks/${pool}`).get(under(event)));
+      canvas.dataset.tip = describeBlock(store, pool, under(event));
     },
     onwheel: (event) => {
       if (!event.ctrlKey && !event.metaKey) return;
@@ -164,7 +164,7 @@ export function poolGrid(store, pool) {
       );
     },
   });
-  const title = h("h5", { title: `${tier} tier, ${blockSize} tokens a block` }, pool, totals);
+  const title = h("h5", { tip: `${tier} tier; a block holds ${plural(blockSize, "token")}` }, pool, totals);
   const element = h(
     "div",
     { class: "kv-pool", "data-pool": pool },
@@ -181,7 +181,12 @@ export function poolGrid(store, pool) {
       i ? " + " : `${number(capacity)} = `,
       h("span", { "data-status": status }, `${GLYPHS[status]} ${number(counts[status])} ${status}`),
     ]);
-    put(totals, terms);
+    put(
+      totals,
+      unowned(store)
+        ? h("i", null, `${plural(capacity, "block")}; the log does not say who holds them`)
+        : terms,
+    );
 
     const chosen = focus.pool === pool && focus.block !== undefined ? [focus.block] : [];
     if (chosen.length && centre !== focus.block) {

@@ -6,11 +6,19 @@ const TICK = 7;
 export function measure(store, mode) {
   const { frames } = store;
   const ranked = frames.some((frame) => frame.rank);
-  const key = (frame) => (frame.stream === undefined ? `0${frame.rank}` : `1${frame.stream}`);
+  // Work that no stream is known for still gets a lane: inferred accesses, and what a pool stores.
+  const pooled = !frames.some((frame) => frame.op in WIDTHS);
+  const own = (frame) => {
+    if (frame.stream !== undefined) return frame.stream;
+    if (frame.inferred) return `${frame.op === "copy" ? "copies" : "model"}${ranked ? `@${frame.rank}` : ""}`;
+    return pooled ? frame.pool : undefined;
+  };
+  const key = (frame) => (own(frame) === undefined ? `0${frame.rank}` : `1${own(frame)}`);
   const firsts = new Map(frames.toReversed().map((frame) => [key(frame), frame]));
   const keys = [...firsts.keys()].sort().sort((a, b) => firsts.get(a).rank - firsts.get(b).rank);
+  const host = pooled ? "log" : "host";
   const lanes = keys.map(
-    (name) => firsts.get(name).stream ?? (ranked ? `host@${firsts.get(name).rank}` : "host"),
+    (name) => own(firsts.get(name)) ?? (ranked ? `${host}@${firsts.get(name).rank}` : host),
   );
   const laneOf = frames.map((frame) => keys.indexOf(key(frame)));
   const [starts, ends, labels] = [[], [], []];
@@ -20,7 +28,7 @@ export function measure(store, mode) {
   frames.forEach((frame, i) => {
     if (mode === "order") {
       starts.push(now);
-      now += frame.silent ? 0 : (WIDTHS[frame.op] ?? TICK);
+      now += frame.silent ? 0 : (WIDTHS[frame.op] ?? (pooled ? 12 : TICK));
       ends.push(now);
       return;
     }
@@ -42,5 +50,5 @@ export function measure(store, mode) {
   const extent = ends.reduce((a, b) => Math.max(a, b), -Infinity) - origin || 1;
   const typical = lengths.length ? 5 * lengths.sort((a, b) => a - b)[lengths.length >> 1] : extent;
   const usable = mode === "order" ? frames.length > 0 : frames.some((frame) => frame.t !== undefined);
-  return { lanes, laneOf, starts, ends, labels, origin, extent, typical, usable };
+  return { pooled, lanes, laneOf, starts, ends, labels, origin, extent, typical, usable };
 }

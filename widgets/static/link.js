@@ -16,6 +16,7 @@ export function connect(store, model) {
     if (!pulling) return;
     pulling = false;
     store.receive(read([...FED, ...dirty]));
+    if (store.status.grew) saveSoon(); // no cell may end after a source that runs in the background
     dirty.clear();
   }
 

@@ -1,5 +1,6 @@
 // A writer's and a reader's layout side by side, both probed at the same byte.
 import { h, put } from "./dom.js";
+import { addTips } from "./tips.js";
 import { indexOf, offsetOf } from "./axes.js";
 import { byteInput, facts, indexText, strips } from "./strips.js";
 
@@ -77,5 +78,6 @@ export function pairView() {
 export function mount(host, comparison) {
   const { element, draw } = pairView();
   put(host, h("div", { class: "kvscope", "data-lm-suppress-shortcuts": "true" }, element));
+  addTips(host.firstChild);
   new ResizeObserver(() => draw(comparison)).observe(element);
 }

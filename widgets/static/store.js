@@ -14,6 +14,9 @@ class Store {
   notice = "";
   link = null; // to the kernel, if there is one
   loaded = false;
+  stepped = false; // whether the log has steps
+  asked; // the question last put about the selection
+  ops = new Set(); // the kinds of event seen so far, which say what the log records
   listeners = new Set();
   wanted; // an event that the kernel has yet to send
   #atEnd = true;
@@ -32,6 +35,11 @@ class Store {
 
   get last() {
     return this.first + this.frames.length - 1;
+  }
+
+  /** Whether the browser holds every event. */
+  get whole() {
+    return this.first === 0 && this.last >= this.status.total - 1;
   }
 
   get current() {
@@ -55,6 +63,7 @@ class Store {
       if (_window !== this.#offer._window) offer.whole = await unpack(_window);
       if (_tail !== this.#offer._tail) offer.tail = _tail && (await unpack(_tail));
       this.#offer = offer;
+      if (this.loaded && _status.era !== this.status.era) [this.#held, this.#atEnd] = [undefined, true];
       this.status = { ...this.status, ..._status };
       this.selection = selection ?? this.selection;
       // A running engine drags the cursor along, but not away from someone who has stepped back.
@@ -92,9 +101,15 @@ class Store {
   }
 
   select(selection) {
-    this.selection = selection;
+    Object.assign(this, { selection, asked: undefined });
     this.link?.share({ selection });
     this.redraw();
+  }
+
+  showFinding(number) {
+    const { index, selection } = this.status.findings[number];
+    this.moveTo(index);
+    this.select(selection);
   }
 
   say(notice) {
@@ -104,7 +119,7 @@ class Store {
 
   /** The index one event, or one step's end, away from the cursor. It may lie outside the window. */
   neighbour(direction, grain) {
-    if (!this.summaries.size) grain = "event"; // a log need not have steps
+    if (!this.stepped) grain = "event"; // a log need not have steps
     const stops = (i) =>
       grain === "event"
         ? !this.frame(i).silent
@@ -145,6 +160,7 @@ class Store {
     ) {
       this.#held = whole;
       this.#reset(whole.first);
+      this.base = whole.base;
       for (const patch of whole.base) this.#patch(patch);
       this.#extend(whole);
     }
@@ -168,6 +184,8 @@ class Store {
   #extend({ first, frames, summaries }) {
     for (const frame of frames.slice(this.last + 1 - first)) {
       this.frames.push(frame);
+      this.ops.add(frame.op);
+      this.stepped ||= frame.step !== undefined;
       if (frame.timing) this.timings.set(frame.timing[0], frame.timing.slice(1));
       for (const copy of frame.landed ?? []) this.landings.set(copy, this.last);
     }

@@ -5,6 +5,8 @@ import { focusOf } from "./focus.js";
 import { pairView } from "./pair.js";
 import { byteInput, facts, indexText, pitchFor, strips } from "./strips.js";
 
+const drawable = (pools) => pools.values().some(({ layout }) => layout?.axes?.length);
+
 export function stridesPane(store, tools) {
   let [pool, index, followed, layout, toolsKey] = [undefined, {}];
   const probe = (probed) => {
@@ -62,9 +64,17 @@ export function stridesPane(store, tools) {
     if (!pools.has(pool)) pool = pools.keys().next().value;
     drawTools([...pools.keys()]);
     layout = pools.get(pool)?.layout;
+    if (!pools.size) return show(empty("No pool has been declared at this point."));
     if (!layout?.axes?.length) {
+      if (!drawable(pools)) drawTools([]);
       const named = `The log names this layout ${layout?.name ?? layout}, and gives no strides.`;
-      return show(empty(layout ? named : "The log gives no layout for this pool."));
+      return show(
+        empty(
+          layout
+            ? named
+            : `The log gives no layout for ${drawable(pools) ? "this" : "any"} pool, so there are no bytes to show.`,
+        ),
+      );
     }
     show(title, view.element, readout);
 
@@ -81,5 +91,6 @@ export function stridesPane(store, tools) {
     const height = element.clientHeight - title.offsetHeight - readout.offsetHeight - 8;
     return view.draw(layout, index, fixed, pitchFor(layout, height));
   }
-  return { element, draw };
+  const idle = () => !drawable(store.table("pools")) && !store.status.engine;
+  return { element, draw, idle };
 }

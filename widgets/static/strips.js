@@ -1,10 +1,16 @@
 // One layout's axes in memory order. Each strip magnifies one cell of the strip above it.
-import { h, svg, put, clamp, number } from "./dom.js";
+import { h, svg, put, clamp, number, pointIn } from "./dom.js";
 import { axesOf, digitOf, indexOf, offsetOf, partsOf, runs, totalOf, withDigit } from "./axes.js";
 
 const LEFT = 150;
 const HEAD = 15;
 const SIZE = 86;
+
+/** Exact while it fits its column. */
+function bytes(count) {
+  const power = count < 1e7 ? 0 : Math.floor(Math.log2(count) / 10);
+  return power ? `${Number((count / 1024 ** power).toPrecision(4))} ${" KMGTPE"[power]}iB` : number(count);
+}
 
 const cellName = (layout, name, i) =>
   name === "kv" ? (partsOf(layout)[i] ?? ["K", "V"][i] ?? String(i)) : String(i);
@@ -38,10 +44,10 @@ export function strips(probe, pick) {
   const room = () => element.clientWidth - LEFT - 8;
 
   element.addEventListener("mousemove", (event) => {
-    const box = element.getBoundingClientRect();
+    const [x, y] = pointIn(element, event);
     const axes = axesOf(layout, index.kv);
-    const row = Math.floor((event.clientY - box.top - HEAD) / pitch);
-    const along = (event.clientX - box.left - LEFT) / room();
+    const row = Math.floor((y - HEAD) / pitch);
+    const along = (x - LEFT) / room();
     if (along < 0 || along >= 1 || row < 0 || row > axes.length) return;
     const axis = axes[row - 1];
     probe(
@@ -80,7 +86,7 @@ export function strips(probe, pick) {
         { "data-axis": "bytes" },
         parts,
         bar(at, at, "kv-probe"),
-        text(4, `all ${number(span)} bytes`),
+        text(4, `all ${bytes(span)}${span < 1e7 ? " bytes" : ""}`),
       );
     }
     const at = digitOf(axis, index);
@@ -98,9 +104,15 @@ export function strips(probe, pick) {
       parts,
       bar(at * axis.stride, (at + 1) * axis.stride, "kv-probe"),
       row < axes.length && svg("path", { class: "kv-funnel", d: funnel }),
-      text(4, axis.label, { class: "kv-lane-name" }),
-      text(SIZE, number(axis.size), { "text-anchor": "end" }),
-      text(LEFT - 6, number(axis.stride), { "text-anchor": "end" }),
+      svg(
+        "g",
+        {
+          tip: `${axis.label} has ${number(axis.size)} indexes. The next one is ${number(axis.stride)} bytes on.`,
+        },
+        text(4, axis.label, { class: "kv-lane-name" }),
+        text(SIZE, number(axis.size), { "text-anchor": "end" }),
+        text(LEFT - 6, bytes(axis.stride), { "text-anchor": "end" }),
+      ),
     );
   }
 

@@ -1,12 +1,42 @@
 // The timeline pane: a lane for the host and each stream, in issue order or in measured time.
-import { h, svg, put, button, choice, clamp, draggable, empty, number } from "./dom.js";
-import { focusOf, touches } from "./focus.js";
+import {
+  h,
+  svg,
+  put,
+  button,
+  choice,
+  clamp,
+  draggable,
+  hold,
+  memo,
+  number,
+  pointIn,
+  shortened,
+} from "./dom.js";
+import { focusOf, lacks, touches } from "./focus.js";
 import { measure } from "./lanes.js";
 
 const GUTTER = 72;
 const AXIS = 18;
 const ACCESSES = new Set(["read", "write", "copy"]);
 const CLOCKS = { "cpu-queue": "CPU queue time, not a GPU's", cuda: "CUDA event time" };
+
+function duration(seconds, digits = 3) {
+  const [unit, size] = Math.abs(seconds) >= 10 ? ["s", 1] : ["ms", 1e-3];
+  return `${(seconds / size).toLocaleString("en-US", { maximumSignificantDigits: digits })} ${unit}`;
+}
+
+/** Round times along the foot of the lanes. */
+function ticks({ left, scale }, origin, room, y) {
+  const rough = 90 / scale;
+  const gap = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
+  const first = Math.max(0, Math.ceil((left - origin) / gap));
+  return Array.from({ length: Math.ceil(room / scale / gap) }, (_, i) => {
+    const x = GUTTER + (origin + (first + i) * gap - left) * scale;
+    const text = svg("text", { x: x + 3, y: y - 2 }, duration((first + i) * gap, 9));
+    return [svg("path", { class: "kv-rule", d: `M${x} ${y - 10}v10` }), text];
+  });
+}
 
 function arrow([x1, y1], [x2, y2], kind, title) {
   const sign = Math.sign(y2 - y1) || 1;
@@ -16,13 +46,17 @@ function arrow([x1, y1], [x2, y2], kind, title) {
     "g",
     { class: "kv-arrow", "data-arrow": kind },
     svg("path", { d: `M${x1} ${from}C${x1} ${bend} ${x2} ${bend} ${x2} ${to - sign * 4}` }),
-    svg("path", { class: "kv-tip", d: `M${x2} ${to}l-3.5 ${-sign * 6}h7z` }),
+    svg("path", { class: "kv-head", d: `M${x2} ${to}l-3.5 ${-sign * 6}h7z` }),
     title && svg("text", { x: (x1 + x2) / 2 + 6, y: bend + 4 }, title),
   );
 }
 
-function shape(frame, x, width, y) {
+function shape(frame, x, width, y, pooled) {
   const middle = x + width / 2;
+  if (pooled && frame.pool !== undefined) {
+    const up = frame.op === "store" ? 1 : -1;
+    return svg("path", { d: `M${middle} ${y - 6 * up}l5 ${11 * up}h-10z` });
+  }
   if (ACCESSES.has(frame.op))
     return svg("rect", { x, y: y - 9, width: Math.max(2, width - 2), height: 18, rx: 3 });
   if (frame.op === "record") return svg("path", { d: `M${middle} ${y - 6}l6 6-6 6-6-6z` });
@@ -30,9 +64,41 @@ function shape(frame, x, width, y) {
   return svg("rect", { x: middle - 2, y: y - 6, width: 4, height: 12, rx: 1 });
 }
 
+/** Only the symbols that these events use, drawn as the lanes draw them. */
+function symbols(frames, pooled, mode) {
+  const sample = (frame, label) => {
+    const looks = { "data-op": frame.op, "data-inferred": frame.inferred, "data-pooled": pooled };
+    const mark = svg("g", { class: "kv-symbol", ...looks }, shape(frame, 1, 22, 10, pooled));
+    return h("span", null, svg("svg", { viewBox: "0 0 22 20" }, mark), label);
+  };
+  const stroke = (attributes, label) =>
+    h(
+      "span",
+      null,
+      svg("svg", { viewBox: "0 0 22 20" }, svg("path", { d: "M1 10h20", ...attributes })),
+      label,
+    );
+  const kinds = [
+    [(frame) => frame.inferred, "inferred, not seen"],
+    [({ op, inferred }) => (op === "read" || op === "write") && !inferred, "read or write"],
+    [({ op, inferred }) => op === "copy" && !inferred, "copy"],
+    [({ op }) => op === "record", "record"],
+    [({ op }) => op === "wait" || op === "sync", "wait or sync"],
+    [({ op }) => pooled && op === "store", "stored"],
+    [({ op }) => pooled && op === "evict", "evicted"],
+    [({ op }) => op === "alloc" || op === "step" || op === "pool", "bookkeeping"],
+  ];
+  const flying = mode === "order" && frames.some(({ op, stream }) => op === "copy" && stream);
+  return [
+    ...kinds.map(([is, label]) => frames.some(is) && sample(frames.find(is), label)),
+    flying && stroke({ class: "kv-flight" }, "in flight"),
+  ];
+}
+
 export function timelinePane(store, tools) {
   const canvas = svg("svg", { class: "kv-lanes" });
-  const legend = h("div", { class: "kv-legend" });
+  const [signs, scale] = [h("span", { class: "kv-signs" }), h("span")];
+  const legend = h("div", { class: "kv-legend" }, signs, scale);
   const element = h("div", { class: "kv-timeline" }, canvas, legend);
   const view = { mode: "order", left: 0, scale: 1 };
   let [plan, planKey, followed, framed] = [];
@@ -58,8 +124,7 @@ export function timelinePane(store, tools) {
     const zooming = event.ctrlKey || event.metaKey;
     if (!zooming && !event.shiftKey && Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
     event.preventDefault();
-    if (zooming)
-      zoom(event.deltaY > 0 ? 0.75 : 1 / 0.75, event.clientX - canvas.getBoundingClientRect().left - GUTTER);
+    if (zooming) zoom(event.deltaY > 0 ? 0.75 : 1 / 0.75, pointIn(canvas, event)[0] - GUTTER);
     else pan(-(event.deltaX || event.deltaY));
   });
 
@@ -107,29 +172,34 @@ export function timelinePane(store, tools) {
     [followed, framed] = [store.cursor, `${picked}`];
   }
 
+  const caption = memo((text) => put(scale, text));
+
   function draw() {
     const key = `${view.mode}/${store.first}/${store.frames.length}`;
-    if (key !== planKey) [plan, planKey] = [measure(store, view.mode), key];
+    if (key !== planKey) {
+      [plan, planKey] = [measure(store, view.mode), key];
+      put(signs, plan.usable && symbols(store.frames, plan.pooled, view.mode));
+    }
     canvas.style.display = plan.usable ? "" : "none";
-    if (!plan.usable)
-      return put(legend, empty(store.frames.length ? "This trace has no times." : "No events yet."));
+    if (!plan.usable) return caption(store.frames.length ? "This trace has no times." : "No events yet.");
     if (!element.clientWidth) return undefined;
 
     const focus = focusOf(store);
     const picked = (focus.events ?? []).filter((index) => store.frame(index));
     follow(picked);
     const width = element.clientWidth;
-    element.style.minHeight = `${Math.min(480, plan.lanes.length * 26 + 44)}px`;
+    hold(element, plan.lanes.length * 34 + 56);
     const pitch = clamp((element.clientHeight - legend.offsetHeight - AXIS - 4) / plan.lanes.length, 26, 60);
     const height = AXIS + pitch * plan.lanes.length;
     canvas.setAttribute("height", height);
     const px = (at) => clamp(GUTTER + (at - view.left) * view.scale, -2000, width + 2000);
     const laneY = (i) => AXIS + pitch * (plan.laneOf[i] + 0.5);
     const point = (i) => [(px(plan.starts[i]) + px(plan.ends[i])) / 2, laneY(i)];
-    const related = (frame) =>
-      focus.block === undefined
-        ? focus.request !== undefined && frame.request === focus.request
-        : touches(frame, focus.pool, focus.block);
+    const related = (frame) => {
+      if (focus.block !== undefined) return touches(frame, focus.pool, focus.block);
+      if (focus.node !== undefined) return frame.node === focus.node;
+      return focus.request !== undefined && frame.request === focus.request;
+    };
 
     const [under, marks, arrows] = [[], [], []];
     const drawnTo = new Map(); // zoomed out, thousands of marks share a pixel
@@ -175,15 +245,17 @@ export function timelinePane(store, tools) {
             class: ["kv-op", chosen && "kv-selected", mine && "kv-mine", index > store.cursor && "kv-future"],
             "data-op": frame.op,
             "data-label": label,
+            "data-inferred": frame.inferred,
+            "data-pooled": plan.pooled,
+            tip: `event ${number(index)}${frame.inferred ? ", inferred" : ""}: ${frame.say}`,
             "data-event": index,
             "data-lane": plan.lanes[plan.laneOf[i]],
             onclick: () => store.moveTo(index),
           },
-          shape(frame, x, end - x, y),
+          shape(frame, x, end - x, y, plan.pooled),
           ACCESSES.has(frame.op) &&
             Math.min(end, width) - Math.max(x, GUTTER) > label.length * 5.6 + 4 &&
             svg("text", { x: (Math.max(x, GUTTER) + Math.min(end, width)) / 2 - 1, y: y + 3.5 }, label),
-          svg("title", null, frame.say),
         ),
       );
     });
@@ -199,6 +271,7 @@ export function timelinePane(store, tools) {
       canvas,
       rows.map((y) => svg("path", { class: "kv-rule", d: `M${GUTTER} ${y}H${width}` })),
       under,
+      view.mode === "time" && ticks(view, plan.origin, room(), height),
       svg("path", { class: "kv-cursor", d: `M${cursorX - 4} ${AXIS - 5}h8l-4 5V${height}V${AXIS}z` }),
       marks,
       arrows,
@@ -206,22 +279,15 @@ export function timelinePane(store, tools) {
       rows.map((y, lane) =>
         svg(
           "text",
-          { class: "kv-lane-name", x: 4, y: y + 4 },
-          plan.lanes[lane].slice(0, 11),
-          svg("title", null, plan.lanes[lane]),
+          { class: "kv-lane-name", x: 4, y: y + 4, tip: plan.lanes[lane] },
+          shortened(plan.lanes[lane]),
         ),
       ),
     );
-    const seen = (room() / view.scale) * 1e3;
-    const scale = `${number(Number(seen.toPrecision(3)))} ms across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
-    return put(
-      legend,
-      [
-        "◆ record",
-        "○ wait or sync",
-        ...(view.mode === "order" ? ["▮ bookkeeping", "┅ copy in flight"] : [scale]),
-      ].map((text) => h("span", null, text)),
-    );
+    if (view.mode === "order")
+      return caption(plan.pooled && store.ops.has("store") ? `${lacks(store, "streams")}.` : "");
+    const seen = duration(room() / view.scale);
+    return caption(`${seen} across (${CLOCKS[store.status.clock] ?? "the log's times"})`);
   }
 
   setMode("order");

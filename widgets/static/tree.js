@@ -1,6 +1,7 @@
 // The reuse tree pane. Only what is in sight is drawn.
-import { h, svg, put, clamp, empty, icon, number, plural, visible } from "./dom.js";
-import { describeBlock, focusOf, rankCount } from "./focus.js";
+import { h, svg, put, clamp, empty, hold, icon, plural, shortened, visible } from "./dom.js";
+import { describeBlock, focusOf, lacks, rankCount, treeOnly } from "./focus.js";
+import { nodeName } from "./python.js";
 import { arrange } from "./branches.js";
 
 const ROW = 34;
@@ -18,7 +19,7 @@ function evicted(store) {
   return ghosts;
 }
 
-function copyBadge(store, pool, block, focus) {
+function copyBadge(store, node, [pool, block], focus) {
   const row = store.table(`blocks/${pool}`).get(block);
   return h(
     "span",
@@ -27,10 +28,15 @@ function copyBadge(store, pool, block, focus) {
       "data-status": row?.status ?? "cached",
       "data-pool": pool,
       "data-tier": store.table("pools").get(pool)?.tier,
-      title: block === null ? pool : describeBlock(pool, block, row),
-      onclick: () => block !== null && store.select({ pool, block }),
+      tip: block === null ? `It has a copy in ${pool}.` : describeBlock(store, pool, block),
+      onclick: (event) => {
+        if (block === null) return;
+        event.stopPropagation();
+        store.select({ pool, block });
+      },
     },
     `${pool.replace(/@\d+$/, "")} ${block ?? ""}`, // its root names the rank
+    node.repeats.map(([name, copies]) => name === pool && `×${copies}`),
     row?.flight && " ⇄",
     row?.locks > 0 && h("span", { class: "kv-locks" }, icon(LOCK), String(row.locks)),
   );
@@ -42,10 +48,14 @@ function highlights(store, focus, ghosts) {
   const looker = recent.findLast((frame) => frame.op === "lookup")?.request ?? focus.request;
   const request = store.table("requests").get(looker);
   const [path, partials] = [new Set(request?.paths.flat()), new Map(request?.partials)];
+  const stem = new Set();
+  const nodes = store.table("nodes");
+  for (let id = focus.node; nodes.has(id) && !stem.has(id); id = nodes.get(id).parent) stem.add(id);
   const changes = recent.filter((frame) => frame.node !== undefined);
   return {
     looker: request?.hits && looker,
     partials,
+    stem,
     changes,
     latest: changes.at(-1)?.node ?? [...path, ...partials.keys()].at(-1),
     stateOf: (id) => (ghosts.has(id) ? "evicted" : path.has(id) ? "matched" : partials.has(id) && "partial"),
@@ -57,27 +67,37 @@ function nodeLabel(store, id, node, focus, marks) {
   const hit = state === "matched" ? node.pieces.length : (marks.partials.get(id) ?? 0);
   const text = (pieces) => visible(pieces.join(""));
   const changes = marks.changes.filter((frame) => frame.node === id);
-  const lost = changes.filter((frame) => frame.op === "evict").flatMap((frame) => frame.touch ?? []);
+  const lost = changes.filter((frame) => frame.op === "evict");
   return h(
     "div",
-    { class: "kv-node", "data-node": id, "data-state": state, "data-mark": changes.length > 0 && "changed" },
+    {
+      class: ["kv-node", focus.node === id && "kv-selected"],
+      "data-node": id,
+      "data-state": state,
+      "data-mark": changes.length > 0 && "changed",
+      onclick: () => store.select({ node: id }),
+    },
     h(
       "span",
-      { class: "kv-edge", title: `${node.pieces.join("")} (${number(node.length)} tokens)` },
+      {
+        class: "kv-edge",
+        tip: `${node.pieces.join("").trim()}\n${plural(node.length, "token")}, node ${nodeName(id)}`.trim(),
+      },
       hit > 0 && h("mark", null, text(node.pieces.slice(0, hit))),
       text(node.pieces.slice(hit)),
       node.length > node.pieces.length && "…",
+      !node.length && h("i", null, "tokens not given"),
     ),
     h(
       "span",
       { class: "kv-copies" },
-      state !== "evicted" && node.copies.map(([pool, block]) => copyBadge(store, pool, block, focus)),
-      lost.map(([pool, [[block]]]) =>
-        h("s", { class: "kv-gone", title: "Just evicted" }, `${pool} ${block}`),
+      state !== "evicted" && node.copies.map((copy) => copyBadge(store, node, copy, focus)),
+      lost.map(({ pool, touch }) =>
+        h("s", { class: "kv-gone", tip: "Just evicted" }, `${pool} ${touch?.[0][1][0][0] ?? ""}`.trim()),
       ),
       state !== "evicted" &&
         node.differs &&
-        h("b", { class: "kv-differs", title: node.differs }, `≠ ${node.differs}`),
+        h("b", { class: "kv-differs", tip: node.differs }, `≠ ${node.differs}`),
     ),
   );
 }
@@ -95,8 +115,8 @@ export function treePane(store, tools) {
   function follow(focus, marks) {
     const selection = JSON.stringify(store.selection);
     if (selection === seenSelection && store.cursor === seenCursor) return;
-    const holds = ([, node]) =>
-      node.copies.some(([pool, block]) => pool === focus.pool && block === focus.block);
+    const holds = ([id, node]) =>
+      id === focus.node || node.copies.some(([pool, block]) => pool === focus.pool && block === focus.block);
     const chosen = selection === seenSelection ? undefined : [...store.table("nodes")].find(holds)?.[0];
     [seenCursor, seenSelection] = [store.cursor, selection];
     const { column, depth } = layout.places.get(chosen ?? marks.latest) ?? {};
@@ -104,6 +124,9 @@ export function treePane(store, tools) {
     element.scrollLeft = clamp(element.scrollLeft, x(column + 1) - element.clientWidth, x(column) - 12);
     element.scrollTop = clamp(element.scrollTop, y(depth + 1) + 4 - element.clientHeight, y(depth) - TOP);
   }
+
+  const idle = () =>
+    !(store.status.engine || store.ops.has("store") || store.ops.has("evict") || store.table("nodes").size);
 
   function draw() {
     const [nodes, ghosts, focus] = [store.table("nodes"), evicted(store), focusOf(store)];
@@ -115,12 +138,12 @@ export function treePane(store, tools) {
     put(
       tools,
       differing > 0 && h("b", { class: "kv-differs" }, `≠ the ranks differ in ${plural(differing, "node")}`),
-      ranked && !differing && h("span", null, "the ranks agree"),
-      marks.looker && h("span", null, h("mark", null, "matched"), ` by ${marks.looker}`),
-      h("span", { class: "kv-muted" }, icon(LOCK), " requests using it"),
+      ranked && !differing && !treeOnly(store) && h("span", null, "the ranks agree"),
+      marks.looker && h("span", null, h("mark", null, "matched"), ` by ${shortened(marks.looker, 12)}`),
+      store.ops.has("request") && h("span", { class: "kv-muted" }, icon(LOCK), " requests using it"),
     );
 
-    const wordy = ranked || store.table("pools").values().next().value?.blockSize > 4;
+    const wordy = ranked || treeOnly(store) || store.table("pools").values().next().value?.blockSize > 4;
     width = clamp(
       (element.clientWidth - 12) / (layout.columns.length || 1),
       wordy ? 190 : 120,
@@ -128,6 +151,7 @@ export function treePane(store, tools) {
     );
     sheet.style.width = `${x(layout.columns.length) - 2}px`;
     sheet.style.height = `${y(layout.depths) + 4}px`;
+    hold(element, y(layout.depths) + 16);
     follow(focus, marks);
 
     const left = Math.max(0, Math.floor(element.scrollLeft / width) - 1);
@@ -139,7 +163,7 @@ export function treePane(store, tools) {
     const passing = layout.forks.filter((fork) => fork.from < right && fork.column >= right && level(fork));
     const beyond = new Map(passing.map((fork) => [`${fork.from}/${fork.depth}`, fork]));
     const edge = ({ id, column, depth, from }) => {
-      const state = { "data-state": marks.stateOf(id) };
+      const state = { "data-state": marks.stateOf(id) || (marks.stem.has(id) && "stem") };
       return [
         svg("path", { d: `M${x(from)} ${y(depth) - 8}v9H${x(column)}v25`, ...state }),
         svg("circle", { cx: x(column), cy: y(depth) + 26, r: 3.5, ...state }),
@@ -149,19 +173,26 @@ export function treePane(store, tools) {
       label.style.cssText = `left:${x(column) + 8}px;top:${at}px;width:${width - 12}px`;
       return label;
     };
-    const root = ({ rank, identity }) =>
-      [ranked && `rank ${rank}`, identity].filter(Boolean).join(" ") || "root";
+    const root = ({ rank, identity, parent }) =>
+      [ranked && `rank ${rank}`, parent === null ? identity : "prefix not in the cache"]
+        .filter(Boolean)
+        .join(" ") || "root";
     put(lines, [...beyond.values(), ...inSight].map(edge));
     put(
       labels,
       layout.heads
         .filter(({ column }) => column >= left && column < right)
-        .map((head) => placed(h("div", { class: "kv-root", title: root(head) }, root(head)), head.column, 3)),
+        .map((head) => placed(h("div", { class: "kv-root", tip: root(head) }, root(head)), head.column, 3)),
       inSight.map(({ id, column, depth }) =>
         placed(nodeLabel(store, id, nodes.get(id) ?? ghosts.get(id), focus, marks), column, y(depth) + 3),
       ),
-      !layout.places.size && empty("The log has stored nothing for reuse at this point."),
+      !layout.places.size &&
+        empty(
+          idle()
+            ? `${lacks(store, "store events")}, so there is no reuse tree.`
+            : "Nothing is stored for reuse at this point.",
+        ),
     );
   }
-  return { element, draw };
+  return { element, draw, idle };
 }

@@ -1,0 +1,50 @@
+"""A view of a trace as HTML that steps with no kernel and no network."""
+
+from collections.abc import Iterable
+from typing import Any
+from uuid import uuid4
+
+from kvscope.analysis.answers import moment
+from kvscope.analysis.checks import Finding
+from kvscope.analysis.garbage import uncollected
+from kvscope.trace import Trace
+from kvscope.widgets.feed import WINDOW, Feed
+from kvscope.widgets.page import check_panes, data_html, view_html
+from kvscope.widgets.selection import Selections, for_browser
+from kvscope.widgets.status import verdict
+
+Selection = dict[str, Any] | Finding | None
+
+
+def snapshot(
+    trace: Trace, cursor: int = -1, selection: Selection = None, *, events: int = WINDOW
+) -> dict[str, Any]:
+    """All that a view shows, for `page.data_html`: up to `events` events around the cursor."""
+    cursor = moment(trace.log, cursor) if len(trace) else -1
+    feed, selections = Feed(trace.log, events), Selections(trace.log)
+    if isinstance(selection, Finding):
+        selection = selections.of_finding(selection, trace.findings)
+    selection = selections.check(selection or {})
+    with uncollected():
+        feed.cover(cursor, len(trace))
+    return {
+        "_window": feed.window,
+        "_tail": feed.tail,
+        "_status": {"total": len(trace), "clock": feed.clock, **verdict(trace, selections)},
+        "cursor": cursor,
+        "selection": for_browser(selection),
+    }
+
+
+def trace_html(
+    trace: Trace,
+    cursor: int = -1,
+    selection: Selection = None,
+    *,
+    events: int = WINDOW,
+    panes: Iterable[str] | None = None,
+) -> str:
+    """A fragment for any page, which may hold several. It is dark inside an element with theme="dark"."""
+    key = uuid4().hex
+    data = snapshot(trace, cursor, selection, events=events)
+    return data_html(key, data) + view_html(key, "This kvscope view needs JavaScript.", check_panes(panes))

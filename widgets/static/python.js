@@ -1,0 +1,52 @@
+// Python that comes back to what the view shows.
+import { focusOf } from "./focus.js";
+
+/** Text stays one quoted line, whatever it holds: IPython splits a cell at more kinds of break than JSON does. */
+export function literal(value) {
+  if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
+  const escaped = (character) => `\\U${character.codePointAt(0).toString(16).padStart(8, "0")}`;
+  return JSON.stringify(value).replace(/[\p{C}\p{Zl}\p{Zp}]/gu, escaped);
+}
+
+/** A node's name, which Python sends as a BigInt's text if it is a large number. */
+export const nodeName = (key) => String(key).replace(/^(-?\d{16,20})n$/, "$1");
+const nodeLiteral = (key) => (nodeName(key) === String(key) ? literal(key) : nodeName(key));
+
+/** The questions that can be asked of a selection: for the kernel, and as code. */
+export function questions({ owner, pool, block, request }, at) {
+  const question = (name, label, fields) => ({
+    label,
+    message: { do: name, ...fields, at },
+    code: `trace.${name}(${Object.values(fields).map(literal).join(", ")}, at=${at})`,
+  });
+  return [
+    owner && question("why", "Where is this KV from?", owner),
+    block !== undefined && question("holders", "Who holds it?", { pool, block }),
+    request !== undefined && question("why_miss", "Why not a longer hit?", { request }),
+  ].filter(Boolean);
+}
+
+export function asPython(store) {
+  const { selection, cursor, status } = store;
+  const fields = Object.entries(selection).map(
+    ([name, value]) => `${literal(name)}: ${name === "node" ? nodeLiteral(value) : literal(value)}`,
+  );
+  const possible = questions(focusOf(store), cursor);
+  const question = possible.find(({ message }) => message.do === store.asked) ?? possible[0];
+  let ask = question?.code ?? `trace[${cursor}]`;
+  if (selection.finding !== undefined && !store.asked) ask = `trace.findings[${selection.finding}]`;
+  else if (selection.node !== undefined && !store.asked)
+    ask = `[(i, e) for i, e in trace.events("store", "evict") if e.node == ${nodeLiteral(selection.node)}]`;
+  return [
+    "import kvscope\n",
+    !status.origin && "# `trace` is the trace that this view shows, such as kvscope.load(path).",
+    status.origin && status.origin !== "trace" && `trace = ${status.origin}`,
+    "view = kvscope.debug(trace)",
+    cursor >= 0 && `view.cursor = ${cursor}`,
+    fields.length > 0 && `view.selection = {${fields.join(", ")}}`,
+    cursor >= 0 && `print(${ask})`,
+    "view",
+  ]
+    .filter(Boolean)
+    .join("\n");
+}
