@@ -1,7 +1,8 @@
 """Set up .venv beside this file if need be, then run something in it. Needs only Python 3.11 or later.
 
-python run.py lab [options]     open JupyterLab on the tour
-python run.py test [options]    run the tests; --full adds the long ones
+python run.py lab [options]         open JupyterLab on the tour; --workshop opens the lessons
+python run.py workshop -o FOLDER    build the lessons as static HTML
+python run.py test [options]        run the tests; --full adds the long ones
 """
 
 import hashlib
@@ -14,7 +15,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENV = ROOT / ".venv"
 PYTHON = ENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-COMMANDS = {"lab": ["kvscope", "lab"], "test": ["pytest", "--numprocesses=2", "--dist=loadfile"]}
+COMMANDS = {
+    "lab": ["kvscope", "lab"],
+    "workshop": ["kvscope", "workshop"],
+    "test": ["pytest", "--numprocesses=2", "--dist=loadfile"],
+}
 
 # The version that the tests were last run with. kvscope itself accepts any from 2.11 on.
 TORCH = "torch==2.13.0"
