@@ -67,9 +67,7 @@ def scheduler(rounds, steps=200):
         "prompts of 1,024, replies of 256": {"prompt": 1024, "reply": 256},
         "the same, async": {"prompt": 1024, "reply": 256, "depth": 2},
     }
-    print(
-        f"The scheduler alone, 256 running requests: CPU time a step, and its share of {GPU_STEP * 1e3:.0f} ms"
-    )
+    print(f"The scheduler alone, 256 requests: CPU time a step, and as a share of {GPU_STEP * 1e3:.0f} ms")
     for name, load in loads.items():
         runs = [
             {mode: serve(options, steps, 256, **load) for mode, options in MODES.items()}
@@ -100,9 +98,8 @@ def engine(rounds):
     plain, recorded = (median(side) for side in zip(*runs, strict=True))
     spread = (max(run[0] for run in runs) - min(run[0] for run in runs)) / plain
     print("The whole engine on the CPU, 8 requests of 80 + 24 tokens: wall time")
-    print(
-        f"  {plain:.2f} s not recorded (spread {spread:.1%}), {recorded:.2f} s recorded: {recorded / plain - 1:+.1%}"
-    )
+    print(f"  {plain:.2f} s not recorded, with a spread of {spread:.1%}")
+    print(f"  {recorded:.2f} s recorded: {recorded / plain - 1:+.1%}")
 
 
 def main():

@@ -35,7 +35,7 @@ def runs(request, tmp_path_factory, full):
         pytest.skip(f"{release} is not installed: see tests/engines/environments.py")
     folder = tmp_path_factory.mktemp(release)
     record = [sys.executable, "-m", "kvscope", "record", "-o", folder / "plugin.kvtrace", "--"]
-    driver = [environments.python(release), HERE / "vllm_scenarios.py", folder, "6" if full else "2"]
+    driver = [environments.python(release), HERE / "vllm_scenarios.py", folder, "4" if full else "2"]
     done = subprocess.run(
         [*record, *driver], env=environments.environ(release), capture_output=True, text=True
     )

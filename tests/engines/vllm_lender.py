@@ -4,11 +4,25 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 
 class Lender(KVConnectorBase_V1):
+    """It also pins a finished request's blocks for a step, as one that saves them would."""
+
+    pinned = ()
+
+    def bind_kv_cache_manager(self, manager):
+        self.pool = manager.block_pool
+
+    def request_finished(self, request, block_ids):
+        self.pool.touch([self.pool.blocks[block] for block in block_ids])
+        self.pinned = (*self.pinned, *block_ids)
+        return False, None
+
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         size = self._vllm_config.cache_config.block_size
         return size * (num_computed_tokens + size < request.num_tokens), False
 
     def build_connector_meta(self, scheduler_output):
+        self.pool.free_blocks(self.pool.blocks[block] for block in self.pinned)
+        self.pinned = ()
         return KVConnectorMetadata()
 
     def _nothing(self, *args, **kwargs):

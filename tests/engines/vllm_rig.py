@@ -89,6 +89,7 @@ class Rig:
         caching=True,
         policy="fcfs",
         connector=None,
+        failures=0,
         seed=0,
     ):
         model = _model()
@@ -113,7 +114,9 @@ class Rig:
             settings.scheduler_config.async_scheduling_depth = depth
         if connector:
             settings.scheduler_config.disable_hybrid_kv_cache_manager = len(groups) == 1
-            settings.kv_transfer_config = config.KVTransferConfig(kv_role="kv_both", **connector)
+            settings.kv_transfer_config = config.KVTransferConfig(
+                kv_role="kv_both", kv_load_failure_policy="recompute", **connector
+            )
         layers = [_group(number, kind, size, reach) for number, kind in enumerate(groups)]
         tensors = [] if OLD else [kv.KVCacheTensor(blocks * PAGE, ["layers.0"], blocks * PAGE, PAGE)]
         kind = AsyncScheduler if depth > 1 else Scheduler
@@ -126,7 +129,7 @@ class Rig:
         self.scheduler = kind(settings, cache, StructuredOutputManager(settings), size, hashed or size)
         self.scheduler.num_spec_tokens = self.drafts = drafts  # the workers below are the proposer
         self.hasher = kv_cache_utils.get_request_block_hasher(hashed or size, sha256)
-        self.random, self.depth = random.Random(seed), depth
+        self.random, self.depth, self.failures = random.Random(seed), depth, failures
         self.flights, self.jobs = deque(), {}
         self.hits, self.replies = {}, {}
         self.overlaps = 0
@@ -202,15 +205,20 @@ class Rig:
         from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 
         self.jobs |= dict.fromkeys(meta.store_jobs) | meta.load_jobs
-        done, loaded = OffloadingWorkerMetadata(), set()
+        done, loaded, lost = OffloadingWorkerMetadata(), set(), set()
         for number, load in list(self.jobs.items()):
             at_once = number in (meta.jobs_to_flush or ()) or getattr(load, "sync", False)
             if at_once or self.random.random() < 0.5:
                 del self.jobs[number]
-                done.mark_completed(number)
+                failed = not at_once and self.random.random() < self.failures
+                done.mark_completed(number, success=not failed)
+                if load and failed:
+                    lost.add(load.req_id)
                 if load and not getattr(load, "sync", False):
                     loaded.add(load.req_id)
-        return outputs.KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
+        return outputs.KVConnectorOutput(
+            finished_recving=loaded, failed_recving=lost, kv_connector_worker_meta=done
+        )
 
 
 def offloading(chunks, **extra):

@@ -9,24 +9,20 @@ import os
 import random
 import sys
 from collections.abc import Sized
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import vllm.plugins
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm_faults import faults, host_faults, pairs
 from vllm_rig import OLD, Rig, Scheduler, offloading
+from vllm_runs import FOLDER, PROMPT, RESULTS, Run, outcome
 
 import kvscope
 from kvscope.adapters.plugins import VARIABLE
 from kvscope.adapters.vllm.observer import Observer
-
-FOLDER = Path(sys.argv[1])
-RESULTS = {}
-PROMPT = list(range(100, 150))
 
 SETUPS = {
     "plain": {},
@@ -47,58 +43,13 @@ if not OLD:
         "offload": {"connector": offloading(30, offload_prompt_only=False)},
         "offload-async": {"connector": offloading(30, offload_prompt_only=False), "depth": 2, "drafts": 2},
         "offload-chunks": {"connector": offloading(12, blocks_per_chunk=3, offload_prompt_only=False)},
+        "offload-failing": {"connector": offloading(30), "failures": 0.2},
         "offload-sync": {"connector": offloading(30, sync_load_budget_bytes=1 << 20)},
         "offload-uncached": {"connector": offloading(30, offload_prompt_only=False), "caching": False},
         "offload-preempted": {"connector": offloading(30, store_trigger="on_preemption")},
         "offload-hybrid": {"connector": offloading(50), "groups": ["full", "window"], "blocks": 36},
     }
 SETUPS["external"] = {"connector": {"kv_connector": "Lender", "kv_connector_module_path": "vllm_lender"}}
-
-
-class Run:
-    """A recording, and vLLM's own tables and counts after each `schedule`."""
-
-    def __init__(self, name, rig, **options):
-        self.name, self.rig, self.states = name, rig, []
-        self.recording = kvscope.attach(rig.scheduler, FOLDER / f"{name}.kvtrace", **options)
-        rig.on_schedule = self.look
-
-    def attended(self):
-        """The blocks of group 0."""
-        cache = self.rig.scheduler.kv_cache_manager
-        tables = cache.coordinator.single_type_managers[0].req_to_blocks.values()
-        hashed = [block for block in cache.block_pool.blocks if (block.block_hash or b"").endswith(bytes(4))]
-        return {block.block_id for blocks in (*tables, hashed) for block in blocks}
-
-    def look(self, output):
-        cache = self.rig.scheduler.kv_cache_manager
-        blocks = [block for block in cache.block_pool.blocks if not block.is_null]
-        if self.rig.scheduler.has_mamba_layers:  # their blocks are not recorded
-            attended = self.attended()
-            blocks = [block for block in blocks if block.block_id in attended]
-        self.states.append(
-            {
-                "events": len(self.recording.trace),
-                "tables": {name: cache.get_block_ids(name) for name in output.num_scheduled_tokens},
-                "references": {block.block_id: block.ref_cnt for block in blocks if block.ref_cnt},
-                "cached": [block.block_id for block in blocks if block.block_hash],
-            }
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, kind, *_):
-        if kind is None:
-            self.rig.drain()
-        stopped = self.recording.stopped
-        self.recording.close()
-        RESULTS[self.name] = {"states": self.states, "stopped": stopped, **outcome(self.rig)}
-
-
-def outcome(rig):
-    replies = {name: list(tokens) for name, tokens in rig.replies.items()}
-    return {"hits": rig.hits, "replies": replies, "overlaps": rig.overlaps}
 
 
 def sample():
@@ -135,7 +86,7 @@ def churn(rig, chance, steps, numbers):
         if rig.scheduler.running and chance.random() < 0.1:
             stems[chance.randrange(3)] = list(chance.choice(rig.scheduler.running).all_token_ids)[:24]
         if chance.random() < 0.01:
-            rig.scheduler.reset_prefix_cache(reset_running_requests=rig.scheduler.connector is None)
+            rig.scheduler.reset_prefix_cache(rig.scheduler.connector is None, bool(rig.jobs))
         rig.step()
 
 
@@ -147,138 +98,6 @@ def fuzz(seeds):
             churn(rig, chance, seed % 2 * chance.randint(20, 60), numbers)  # odd seeds attach in mid-run
             with Run(f"fuzz-{name}-{seed}", rig, prompts=True):
                 churn(rig, chance, 150, numbers)
-
-
-def blind(rig, **changes):
-    """vLLM hashes requests as if they had these fields instead."""
-    hasher = rig.hasher
-
-    def hash_blocks(request):
-        real = {field: getattr(request, field) for field in changes}
-        vars(request).update({field: change(real[field]) for field, change in changes.items()})
-        hashes = hasher(request)
-        vars(request).update(real)
-        return hashes
-
-    rig.hasher = hash_blocks
-
-
-def pairs():
-    """Two requests that differ in one thing: as vLLM hashes them, and with that thing left out of the hash."""
-
-    def image(name):
-        return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(20, 8))]
-
-    def mend(tokens):
-        return [PROMPT[47] if token == 7 else token for token in tokens]
-
-    rows = torch.arange(50 * 64).view(50, 64).bfloat16()
-    cases = {
-        "token": (
-            {},
-            {"prompt": [*PROMPT[:47], 7, *PROMPT[48:]]},
-            dict.fromkeys(("all_token_ids", "_all_token_ids"), mend),
-        ),
-        "salt": ({"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": lambda _: None}),
-        "image": (
-            {"mm_features": image("cat")},
-            {"mm_features": image("dog")},
-            {"mm_features": lambda _: []},
-        ),
-        "embeddings": (
-            {"prompt": None, "prompt_embeds": rows},
-            {"prompt": None, "prompt_embeds": rows.index_fill(0, torch.tensor(40), 0)},
-            {"prompt_embeds": lambda _: None},
-        ),
-    }
-    for name, (first, second, changes) in cases.items():
-        for planted in False, True:
-            with Run(f"{'planted' if planted else 'sound'}-{name}", rig := Rig()):
-                if planted:
-                    blind(rig, **changes)
-                for request, fields in ("a", first), ("b", second):
-                    rig.add(request, **{"prompt": PROMPT} | fields)
-                    rig.scheduler.requests[request].mm_features = []  # hashed by now, and there is no encoder
-                    rig.drain()
-
-
-def faults():
-    with Run("planted-length", rig := Rig()):  # a hit that is one token too long
-        rig.add("a", PROMPT)
-        rig.drain()
-        schedule = rig.scheduler._update_after_schedule
-
-        def skip_a_token(output):
-            for new in output.scheduled_new_reqs:
-                new.num_computed_tokens += 1
-            schedule(output)
-
-        rig.scheduler._update_after_schedule = skip_a_token
-        rig.add("b", PROMPT)
-
-    for name, groups in ("free", ["full"]), ("groups", ["full", "window"]):
-        with Run(f"planted-{name}", rig := Rig(groups=groups)):  # a block is freed under its running request
-            rig.add("a", PROMPT, 9)
-            rig.step()
-            cache = rig.scheduler.kv_cache_manager
-            block = cache.get_blocks("a").blocks[-1][-1]
-            block.ref_cnt = 0
-            cache.block_pool.free_block_queue.prepend_n([block])
-            rig.add("b", [5, 6, 7], 2)
-            rig.step()
-            block.ref_cnt += 1  # so that vLLM gets to the end
-
-    for name, depth in ("draft", 1), ("async-draft", 2):  # a rejected draft is counted as computed
-        with Run(f"planted-{name}", rig := Rig(drafts=3, depth=depth)):
-            rig.scheduler._make_cached_request_data = late(rig.scheduler._make_cached_request_data)
-            rig.sample = lambda output, name: [9]
-            rig.add("a", PROMPT, 30)
-
-    with Run("planted-leak", rig := Rig()):
-        manager = rig.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
-        manager.free = manager.pop_blocks_for_free
-        rig.add("a", PROMPT)
-
-    with Run("planted-window", rig := Rig(groups=["window"], size=4, reach=9)):  # it keeps one token too few
-        manager = rig.scheduler.kv_cache_manager.coordinator.single_type_managers[0]
-        manager.get_num_skipped_tokens = lambda computed: max(0, computed - 7)
-        rig.add("a", PROMPT[:6], 20)
-
-    with Run("failing-hook", rig := Rig()) as run:
-        run.recording._recorder.emit = fail_once(run.recording._recorder.emit, 200)
-        rig.run_workload()
-
-
-def host_faults():
-    for name in "sound-load", "planted-load", "planted-early":
-        with Run(name, rig := Rig(blocks=6, connector=offloading(30))):
-            for request, prompt in ("a", PROMPT), ("b", [7] * 70):
-                rig.add(request, prompt)
-                rig.drain()
-            manager = rig.scheduler.connector.connector_scheduler.manager
-            if name == "planted-load":
-                load = manager.prepare_load
-                manager.prepare_load = lambda keys, context, load=load: load(keys[::-1], context)
-            rig.add("c", PROMPT)
-            if name == "planted-early":  # it runs before the workers have reported its load
-                rig.scheduler.schedule()
-                rig.scheduler.finished_recving_kv_req_ids.add("c")
-
-
-def late(describe):
-    """Workers are told to start one position late, once a request has drafts behind it."""
-
-    def wrong(*args, **kwargs):
-        data = describe(*args, **kwargs)
-        data.num_computed_tokens = [start + (56 < start < 60) for start in data.num_computed_tokens]
-        return data
-
-    return wrong
-
-
-def fail_once(function, after):
-    calls = iter(range(1, 1 << 30))
-    return lambda *args: 1 / 0 if next(calls) == after else function(*args)
 
 
 def streaming():

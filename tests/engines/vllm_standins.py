@@ -92,6 +92,7 @@ def install():
 
 def llm(**options):
     from vllm import LLM
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     install()
     settings = {
@@ -100,7 +101,7 @@ def llm(**options):
         "max_model_len": 384,
         "block_size": 32,
         "kv_cache_memory_bytes": 1 << 28,
-        "distributed_executor_backend": "uni",
+        "distributed_executor_backend": UniProcExecutor,  # by name, vLLM would swap it in a server
         "compilation_config": {"mode": 0, "custom_ops": ["none"]},
         "kernel_config": {"enable_jit_warmup": False},
     }

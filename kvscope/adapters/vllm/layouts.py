@@ -14,7 +14,7 @@ _BACKENDS = {
 
 
 def layout_of(scheduler: Any, layer_names: list[str], spec: Any) -> tuple[Layout | None, int | None]:
-    """The layout and the rank of a layer's tensor. The layers are in reach if the model is in this process."""
+    """The layout and the rank of a layer's tensor. Layers are in reach if the model is in this process."""
     known = scheduler.vllm_config.compilation_config.static_forward_context
     layer = known.get(layer_names[0]) if layer_names else None
     tensor = getattr(layer, "kv_cache", None)

@@ -111,7 +111,7 @@ class Observer:
         self.emit(*tracked.abandon_drafts(), *tracked.catch_up(), ev.Finish(tracked.name, str(reason)))
 
     def _end(self) -> None:
-        """Leaks can be told only if nothing is under way, and a connector may be busy with no request left."""
+        """Leaks show only when nothing is under way, and a connector may be busy with no request left."""
         busy = self.blocks.tier.in_flight or (self.offload and self.offload.loads)
         if not self.scheduler.requests and not (self.scheduler.connector is not None and busy):
             self.emit(ev.End())

@@ -114,7 +114,7 @@ class Offload:
                 self._plant(transfer, transfer.request, self._request(job))
 
     def _plant(self, transfer: Transfer, owner: str, request: Any) -> None:
-        """Give the tree a host copy of each stored block. A job skips the chunks that the host has already."""
+        """Give the tree a host copy of each stored block. A job skips chunks that the host has already."""
         group, unit, events = transfer.group, self.device.pool.hash_block_size, []
         hashes, after = request.block_hashes, transfer.first * group.size // unit
         stops = {}

@@ -13,11 +13,12 @@ __kvscope_plumbing__ = True
 class Tracked:
     """A request that the scheduler knows."""
 
-    __slots__ = ("admitted", "drafts", "known", "name", "postponed", "request", "tables", "tokens")
+    __slots__ = ("admitted", "drafts", "known", "name", "postponed", "reply", "request", "tables", "tokens")
 
     def __init__(self, request: Any, name: str) -> None:
         self.request, self.name = request, name
         self.tokens = request._all_token_ids  # vLLM's own buffer
+        self.reply = request._output_token_ids  # its end, in a list that is quicker to slice
         self.known = len(self.tokens)  # how many tokens the log has, drafts included
         self.admitted = False
         self.tables: dict[int, list[int]] = {}  # by group: its entries, and how many at its head are blank

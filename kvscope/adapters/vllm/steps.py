@@ -1,4 +1,4 @@
-"""Tables, writes and reads, inferred from what the scheduler tells its workers; and the tokens that come back."""
+"""Tables, writes and reads, inferred from what the workers are told; and the tokens that come back."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -76,7 +76,7 @@ class Steps:
                 continue
             known, length = tracked.known, len(tracked.tokens)
             if length > known:
-                add(append(tracked.name, tracked.tokens[known:]))
+                add(append(tracked.name, tracked.reply[known - length :]))
                 tracked.known = length
             elif length < known and not tracked.drafts:
                 events += tracked.rollback(length)
@@ -130,7 +130,7 @@ class Steps:
         return events
 
     def _skipped(self, group: Group, tracked: Tracked) -> list[ev.Event]:
-        """Blank the entries that the scheduler has given up. The workers are not told, and must not read them."""
+        """Blank the entries that the scheduler gave up. The workers are not told, and must not read them."""
         table, blocks = (
             tracked.tables[group.number],
             group.manager.req_to_blocks.get(tracked.request.request_id, ()),
