@@ -122,7 +122,7 @@ def _place(scheduler: Any) -> tuple[int, str]:
 
     at = get_parallel()
     replica = at.dp_rank or 0
-    world = 0 if at.attn_dp_size > 1 else replica  # attention replicas share one world, and have its ranks
+    world = replica // at.attn_dp_size  # attention replicas share one world, and have its ranks
     # Decisions are compared by their number, so ranks that were attached at different batches must not be.
     since = f" from batch {scheduler.forward_ct}" if scheduler.forward_ct else ""
     return (world * at.pp_size + at.pp_rank) * at.tp_size + at.tp_rank, f"replica {replica}{since}"

@@ -10,6 +10,7 @@ from kvscope.adapters.sglang import requests
 from kvscope.adapters.sglang.cache import Cache
 from kvscope.adapters.sglang.requests import Request
 from kvscope.adapters.sglang.tables import Tables
+from kvscope.adapters.sglang.tree import DEVICE
 from kvscope.log import events as ev
 
 __kvscope_plumbing__ = True
@@ -158,7 +159,8 @@ class Batches:
             if written < start:
                 self.tables.catch_up(request, slots[:start], written)
             reads.append(self.tables.update(request, low, slots, start))
-            writes.append(self.tables.write(request, start, list(islice(targets, stop - start))))
+            new = list(islice(targets, stop - start))
+            writes.append(ev.Write(DEVICE, request.name, start, new, inferred=True))
         self.backlog.emit(*writes, *reads)
 
 

@@ -7,7 +7,7 @@ from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang.backlog import Backlog
 from kvscope.adapters.sglang.pages import UNCLAIMED, Pages
 from kvscope.adapters.sglang.requests import Request
-from kvscope.adapters.sglang.tree import DEVICE, Tree
+from kvscope.adapters.sglang.tree import DEVICE, HOST, Tree
 from kvscope.log import events as ev
 
 __kvscope_plumbing__ = True
@@ -55,7 +55,7 @@ class Cache:
         self._locks: dict[Any, list[list[int]]] = {}  # by node, the pages of each lock
         self._older_locks = cache.protected_size() > 0
 
-        allocator = allocator_of(cache)
+        self.allocator = allocator = allocator_of(cache)
         pages = allocator.size // allocator.page_size
         pool = ev.Pool(DEVICE, pages + 1, allocator.page_size, sink=[0])
         self.device = device = Pages(backlog, pool, self.tree.evict)
@@ -68,11 +68,7 @@ class Cache:
         if is_a(allocator, "PagedTokenToKVPoolAllocator"):
             hook(allocator, "_release_page_ids", before=self._freeing)
         else:
-            hook(
-                allocator,
-                "free",
-                before=lambda free_index: allocator.free_group is None and self._freeing(free_index),
-            )
+            hook(allocator, "free", before=self._freeing_tokens)
         hook(allocator, "clear", before=lambda: backlog.add(device.cleared))
         hook(cache, "insert", after=self._inserted)
         hook(cache, "inc_lock_ref", after=self._locked)
@@ -112,7 +108,7 @@ class Cache:
         pages = self.device.of(slots)
         from_host = len(self.loaded.intersection(pages)) * self.device.size
         self.loaded.difference_update(pages)
-        hits = {pool: n for pool, n in ((DEVICE, len(slots) - from_host), ("host", from_host)) if n}
+        hits = {pool: n for pool, n in ((DEVICE, len(slots) - from_host), (HOST, from_host)) if n}
         self.backlog.emit(ev.Lookup(request.name, self.tree.path(request, self.device, pages), hits))
 
     def _adopt(self, pages: int, free: list[int], cached_slots: list[int]) -> None:
@@ -120,6 +116,10 @@ class Cache:
         cached = used.intersection(self.device.of(cached_slots))
         self.device.adopt(cached, ev.CACHE)
         self.device.adopt(used - cached, UNCLAIMED)
+
+    def _free(self, pages: list[int]) -> None:
+        self.loaded.difference_update(pages)
+        self.device.freed(pages)
 
     def _hold(self, pages: list[int], slots: list[int]) -> None:
         pages += self.device.of(slots)
@@ -161,9 +161,9 @@ class Cache:
         for pages in tensors:
             self.backlog.add(self._free, pages)
 
-    def _free(self, pages: list[int]) -> None:
-        self.loaded.difference_update(pages)
-        self.device.freed(pages)
+    def _freeing_tokens(self, free_index: Any) -> None:
+        if self.allocator.free_group is None:
+            self._freeing(free_index)
 
     def _inserted(self, _: None, result: Any, params: Any) -> None:
         self.backlog.add(self._store, self.inserter, self.slots(result.last_device_node))

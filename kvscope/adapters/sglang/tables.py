@@ -31,14 +31,11 @@ class Tables:
             return ev.Read(DEVICE, request.name, 0, before + slots, inferred=True)
         return ev.Read(DEVICE, request.name, 0, length=stop, inferred=True)
 
-    def write(self, request: Request, start: int, slots: list[int]) -> ev.Write:
-        return ev.Write(DEVICE, request.name, start, slots, inferred=True)
-
     def catch_up(self, request: Request, slots: list[int], written: int) -> None:
         """Positions from `written` on were filled by something other than a batch that we followed."""
         self.update(request, 0, slots, written)
         if written < len(slots):
-            self.emit(self.write(request, written, slots[written:]))
+            self.emit(ev.Write(DEVICE, request.name, written, slots[written:], inferred=True))
 
     def drop(self, request: Request) -> None:
         """The row is given up. Pages that the request owns stay its own until they are freed."""
