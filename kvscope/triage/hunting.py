@@ -1,12 +1,12 @@
 """Searching workloads for one that breaks an engine, and shrinking it to a regression test."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count as numbers
 from random import Random
-from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
 
@@ -86,8 +86,7 @@ def hunt(
     if examples is None and seconds is None:
         examples = EXAMPLES
     with _unwatched():
-        with TemporaryDirectory(prefix="kvscope-") as folder:
-            search = _Search(Factory(make_engine, folder), seed, seconds or math.inf, timeout, quiet)
+        search = _Search(Factory(make_engine), seed, seconds or math.inf, timeout, quiet)
         try:
             search.find(examples)
             search.shrink()
@@ -108,11 +107,11 @@ class _OutOfBudget(Exception):
 class _Search:
     def __init__(self, factory: Factory, seed: int, seconds: float, timeout: float | None, quiet: bool):
         self.factory = factory
-        self.reference = Reference(factory.model, factory.settings.dtype)
         self.seed = seed
         self.seconds = seconds
-        quick = factory.model.name in BUILTINS and factory.model.network.device.type == "cpu"
-        self.timeout = timeout or (10 if quick else 600)
+        self.small = factory.model.name in BUILTINS and factory.model.network.device.type == "cpu"
+        self.timeout = timeout or (10 if self.small else 600)
+        self.reference = Reference(factory.model, factory.settings.dtype, 10 * self.timeout)
         self.coverage = Coverage()
         self.examples = 0
         self.last: Trace | None = None
@@ -127,7 +126,7 @@ class _Search:
             for number in range(examples) if examples else numbers():
                 # Small ones come first: they are quick to run and to shrink.
                 workload = self._draw(number, min(6 + number // 20, 12))
-                trial = attempt(self.factory, self.reference, workload, self.timeout)
+                trial = self._attempt(workload, self.reference, self.timeout)
                 self.coverage.add(trial)
                 self.examples += trial.trace is not None
                 self.last = trial.trace or self.last
@@ -177,11 +176,16 @@ class _Search:
     def _draw(self, number: int, most: int) -> Workload:
         return Draw(Random(f"{self.seed}:{number}"), self.factory, self.reference).workload(most)
 
+    def _attempt(self, workload: Workload, reference: Reference | None, timeout: float) -> Trial:
+        if not self.small:
+            gc.collect()  # an engine's parts refer to each other, and the last one holds a whole model
+        return attempt(self.factory, reference, workload, timeout)
+
     def _fails(self, workload: Workload, timeout: float) -> Workload | None:
         """If it fails as the best one does, it becomes the best."""
         assert self.best
         best, kind = self.best[0], self.best[1].kind
-        trial = attempt(self.factory, self.reference if kind == WRONG_TOKENS else None, workload, timeout)
+        trial = self._attempt(workload, self.reference if kind == WRONG_TOKENS else None, timeout)
         for finding in trial.findings:
             same = finding.kind == kind and trial.raised is best.raised
             # A check's finding names a cause, so it is worth more than the symptom that led to it.

@@ -1,6 +1,7 @@
 """The replies that a hunt expects: those of the same model on the engine as it is, with no reuse."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from kvscope.engine.cache import Pass
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import Model
 from kvscope.engine.runner import Runner
+from kvscope.triage.faults import Stuck, time_limit
 from kvscope.triage.workloads import Submit
 
 TIE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
@@ -32,9 +34,10 @@ class _KeepsLogits(Runner):
 
 
 class Reference:
-    def __init__(self, model: Model, dtype: str) -> None:
+    def __init__(self, model: Model, dtype: str, timeout: float) -> None:
         self._model = model
         self._dtype = dtype
+        self._timeout = timeout
         self._known: dict[tuple[int, ...], list[int]] = {}  # by prompt, going on past stop tokens
 
     def replies(self, requests: Sequence[Submit]) -> list[list[int]]:
@@ -56,9 +59,14 @@ class Reference:
         least = logits.max() - TIE[self._dtype] * logits.abs().max()
         return 0 <= token < len(logits) and bool(logits[token] >= least)
 
-    def _engine(self, lengths: Iterable[int], **options: Any) -> Engine:
-        blocks = sum(length // 16 + 1 for length in lengths)
-        return _Uncached(self._model, dtype=self._dtype, block_size=16, device_blocks=blocks, **options)
+    @contextmanager
+    def _engine(self, lengths: Iterable[int], **options: Any) -> Iterator[Engine]:
+        options |= {"block_size": 16, "device_blocks": sum(length // 16 + 1 for length in lengths)}
+        try:
+            with time_limit(self._timeout), _Uncached(self._model, dtype=self._dtype, **options) as engine:
+                yield engine
+        except Stuck:  # the bug may be in kvscope's own source
+            raise TimeoutError(f"it took over {self._timeout:g} seconds") from None
 
     def _stopped(self, tokens: list[int], ignore_eos: bool) -> list[int]:
         stops = (i + 1 for i, token in enumerate(tokens) if token in self._model.stop_tokens)

@@ -1,6 +1,5 @@
 """A failing workload as the text of a pytest test."""
 
-import ast
 import os
 import sys
 from collections.abc import Mapping
@@ -27,10 +26,8 @@ def write_test(factory: Factory, trial: Trial, finding: Finding, timeout: float)
     names = _Names()
     definition = names.define(factory.make)
     body = _Body(factory, trial, finding, names)
-    lines = [
-        *(f"# {line}" for line in wrap(f"{finding.kind}: {finding.message}", WIDTH - 6)),
-        *body.lines(timeout),
-    ]
+    said = "".join(c if c.isprintable() else " " for c in f"{finding.kind}: {finding.message}")
+    lines = [*(f"# {line}" for line in wrap(said, WIDTH - 6, max_lines=3)), *body.lines(timeout)]
     stored = "tmp_path" if "storage" in trial.workload.options else ""
     test = [f"def test_no_{finding.kind.replace('-', '_')}({stored}):", *_indented(lines)]
     head = "\n\n".join(filter(None, [*names.import_groups(), "\n".join([*names.missing, *definition])]))
@@ -77,10 +74,11 @@ class _Names:
             return repr(value)
         if value is Engine:
             return self.need("kvscope") + ".Engine"
-        home = getattr(value, "__module__", None) or ""
-        found = [name for name, one in vars(sys.modules.get(home, ast)).items() if one is value]
-        own = getattr(value, "__name__", "")
-        name = own if own in found or (own.isidentifier() and not found) else next(iter(found), role)
+        home, own = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+        members = vars(sys.modules[home]) if home in sys.modules else {}
+        # A lambda goes by its variable, and not by the `_` in which a notebook keeps its outputs.
+        found = [name for name, one in members.items() if one is value and (name == own or name[0] != "_")]
+        name = own if own in found else next(iter(found), own if own.isidentifier() else role)
         if found and home != "__main__":
             return self.need(home, name)
         self.missing.append(f"# Fill in: define or import {name} here, as it was given to hunt.")

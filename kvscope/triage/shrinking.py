@@ -40,19 +40,26 @@ class Shrinker:
         while True:
             start = workload
             for candidates in passes:
-                while smaller := self._first(workload, candidates(workload)):
-                    workload = smaller
+                workload = self._sweep(workload, candidates)
             if workload is start:
                 return workload
 
-    def _first(self, workload: Workload, candidates: Candidates) -> Workload | None:
-        for candidate in candidates:
-            key = (frozenset(candidate.options.items()), candidate.actions)
-            if weight(candidate) < weight(workload) and key not in self._tried:
-                self._tried.add(key)
-                if all(request.prompt for request in candidate.requests) and (ran := self._fails(candidate)):
-                    return ran
-        return None
+    def _sweep(self, workload: Workload, candidates: Callable[[Workload], Candidates]) -> Workload:
+        """After a success it goes on from the same place: the bolder cuts before it would fail again."""
+        pending, place = list(candidates(workload)), 0
+        while place < len(pending):
+            if smaller := self._try(pending[place], workload):
+                workload, pending = smaller, list(candidates(smaller))
+            else:
+                place += 1
+        return workload
+
+    def _try(self, candidate: Workload, best: Workload) -> Workload | None:
+        key = (frozenset(candidate.options.items()), candidate.actions)
+        if weight(candidate) >= weight(best) or key in self._tried:
+            return None
+        self._tried.add(key)
+        return self._fails(candidate) if all(request.prompt for request in candidate.requests) else None
 
     def _size(self, workload: Workload) -> int:
         return workload.options.get("block_size", self._factory.settings.block_size)
@@ -135,7 +142,8 @@ def _cut_one(workload: Workload) -> Candidates:
 
 def _fewer_options(workload: Workload) -> Candidates:
     yield workload.unsetting(*workload.options.keys() - {*SIZES[:2], *STORAGE_KNOBS})
-    yield workload.unsetting(*STORAGE_KNOBS)
+    if "storage" in workload.options:
+        yield workload.unsetting(*STORAGE_KNOBS)
     for name in workload.options:
         # Without its latency, a store goes by real time, and the run would not repeat.
         if name not in ("storage", "storage_latency"):

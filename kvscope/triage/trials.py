@@ -3,7 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile, zip_longest
 from pathlib import Path
@@ -51,11 +51,9 @@ def attempt(factory: Factory, reference: Reference | None, workload: Workload, t
     """Run a workload on new engines, and close them. With a `reference`, compare the replies too."""
     trial = Trial(workload)
     with TemporaryDirectory(prefix="kvscope-") as folder, ExitStack() as stack:
-        engines: list[Engine] = []
         try:
-            for _ in range(1 + workload.handed):
-                engines.append(factory.build(workload.options, folder))
-                stack.callback(_dispose, engines[-1], timeout)
+            builds = (factory.build(workload.options, folder) for _ in range(1 + workload.handed))
+            engines = list(map(stack.enter_context, builds))
         except Exception as error:
             trial.gaps[f"make_engine refused its options ({_said(error)})"] += 1
             return trial
@@ -199,7 +197,7 @@ def _symptom(error: BaseException, trace: Trace, timeout: float) -> Finding:
     frames = traceback.extract_tb(error.__traceback__)[-4:]
     details = [f"{Path(frame.filename).name}:{frame.lineno}  {frame.line}" for frame in frames]
     if isinstance(error, Stuck):
-        message = f"one call to the engine had not returned after {timeout:g} seconds"
+        message = f"one call to the engine had not returned after {timeout:g} s"
         return Finding(kind=HANG, message=message, index=last, details=details)
     return Finding(kind=CRASH, message=_said(error), index=last, details=details)
 
@@ -213,11 +211,3 @@ def _cut(trace: Trace, length: int) -> Trace:
     for event in islice(trace, length):
         log.append(event)
     return Trace(log)
-
-
-def _dispose(engine: Engine, timeout: float) -> None:
-    # A broken engine may fail again, and before it has ended its store's thread.
-    with suppress(Exception, Stuck), time_limit(timeout):
-        engine.close()
-    if engine.parts.storage and not engine.closed:
-        engine.parts.storage.access.link.close()
