@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvscope.adapters.watch.cells import SOURCE_SHIFT, Patch, Region, resolve
+from kvscope.adapters.watch.cells import SOURCE_SHIFT, Patch, Region, cover, resolve
 from kvscope.adapters.watch.operations import Declared, Touch, Work
 from kvscope.adapters.watch.pools import Pool
 from kvscope.adapters.watch.selections import Selection, aligned
@@ -67,7 +67,7 @@ class Accesses:
         return [
             (self.pools[region.pool], patch.slots, _part(self.pools[region.pool], patch))
             for region in self.within(*selection.span)
-            for patch in resolve([region], [selection])[0]
+            for patch in cover(region, selection)
         ]
 
     def _copies(self, source: Touch, target: Touch) -> list[ev.Copy]:

@@ -7,13 +7,12 @@ the pool's strides, coordinates add up as addresses do, so each factor is decode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import pairwise, product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from kvscope.adapters.watch.selections import Selection
 
@@ -37,7 +36,7 @@ class Region:
 
     pool: str
     host: bool
-    tensor: torch.Tensor
+    tensor: Any
     address: int
     digits: tuple[Digit, ...]
     origin: tuple[int, ...]
@@ -67,6 +66,26 @@ class Patch(NamedTuple):
 
 
 Strided = tuple[int, np.ndarray]  # an axis: its length, and its stride on each side
+
+
+def cover(region: Region, selection: Selection) -> list[Patch]:
+    """What a selection covers of a region. Layer after layer is indexed alike, so answers are kept."""
+    offsets = selection.offsets
+    listed = None if offsets is None else (offsets.astype(np.int64).tobytes(), offsets.shape)
+    relative: Any = selection._replace(address=selection.address - region.address, offsets=None)
+    return [
+        patch._replace(layers=patch.layers + region.origin[LAYER], dims=patch.dims + region.origin[DIM])
+        for patch in _cover(region.digits, relative, listed)
+    ]
+
+
+@lru_cache(64)
+def _cover(
+    digits: tuple[Digit, ...], selection: Any, listed: tuple[bytes, tuple[int, ...]] | None
+) -> list[Patch]:
+    if listed:
+        selection = selection._replace(offsets=np.frombuffer(listed[0], np.int64).reshape(listed[1]))
+    return resolve([Region("", False, None, 0, digits, (0, 0, 0, 0))], [selection])[0]
 
 
 def resolve(regions: Sequence[Region], selections: Sequence[Selection]) -> tuple[list[Patch], int]:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 __kvscope_plumbing__ = True
 
 _LOOKS = ("tolist", "__repr__", "__format__")
-_ESCAPES = ("data_ptr", "numpy", "__array__", "__dlpack__")
+_ADDRESSES = ("data_ptr", "untyped_storage")
+_ESCAPES = (*_ADDRESSES, "numpy", "__array__", "__dlpack__")
 _NAMES = {getattr(torch.Tensor, name): name for name in ("cpu", "to", *_LOOKS, *_ESCAPES)}
 
 
@@ -54,6 +55,6 @@ class Methods(TorchFunctionMode):
                 f"At {tap.at()}, `{name}` hands out the memory of {regions[0].pool} to code outside torch."
             )
         run = partial(func, *args, **kwargs)
-        if isinstance(tap.device, CpuDevice) and name != "data_ptr":
+        if isinstance(tap.device, CpuDevice) and name not in _ADDRESSES:
             return tap.device.method(name, run, args[0], kwargs)
         return run()
