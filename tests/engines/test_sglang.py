@@ -1,0 +1,262 @@
+"""kvscope against the real SGLang. A process in its environment runs the scenarios, which these judge."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from environments import HERE, ROOT, environ, installed, python
+
+import kvscope
+
+NAME = "sglang-1.0.1"
+pytestmark = [pytest.mark.full, pytest.mark.skipif(not installed(NAME), reason=f"{NAME} is not installed")]
+
+KINDS = ["radix", "python", "rust"]
+CACHES = [f"{kind}-{page}" for kind in KINDS for page in (1, 16)]
+SHUFFLED = [f"shuffled-{cache}-{seed}" for cache in CACHES for seed in range(4)]
+SOUND = ["server", "server-tokens", "server-retracts", "server-late", "server-cache-only", "server-no-reuse"]
+SOUND += ["server-write-through", "server-write-back", "server-storage", "server-window", "server-sessions"]
+SOUND += ["server-unseen-decode", "server-slow-copies"]
+PLANTED = {
+    "server-wrong-hit": ["foreign-read"],
+    "server-wrong-load": ["foreign-read"],
+    "server-ignored-identity": ["foreign-read", "foreign-read"],
+    "server-kept-lock": ["leak"],
+}
+WORKLOAD = json.loads((ROOT / "tests/data/workload.json").read_text())
+
+
+class Runs(dict):
+    def __init__(self, folder, *scenarios, prefix=()):
+        self.folder = folder
+        command = [*prefix, python(NAME), HERE / "sglang_driver.py", folder, *scenarios]
+        done = subprocess.run(command, env=environ(NAME), cwd=folder, capture_output=True, text=True)
+        self.output = done.stdout + done.stderr
+        assert done.returncode == 0, self.output[-5000:]
+        super().__init__(json.loads((folder / "results.json").read_text()))
+
+    def trace(self, name):
+        return kvscope.load(self.folder / f"{name}.kvtrace")
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(
+        tmp_path_factory.mktemp("sglang"), "caches", "server-unrecorded", "stages-drift", *SOUND, *PLANTED
+    )
+
+
+def lines(trace, op):
+    return [event for event in trace.log if event.op == op]
+
+
+def hits(trace):
+    return [sum(lookup.hits.values()) for lookup in lines(trace, "lookup")]
+
+
+def kinds(trace):
+    return [finding.kind for finding in trace.check().findings]
+
+
+def follow(trace, stops):
+    """At each of those lengths of the log: how many blocks of each pool are held, and the block tables."""
+    log, references, tables, done = list(trace.log), Counter(), {}, 0
+    for stop in stops:
+        for event in log[done:stop]:
+            if event.op in ("alloc", "adopt", "hold"):
+                references.update((event.pool, block) for block in event.blocks)
+            elif event.op == "release":
+                references.subtract((event.pool, block) for block in event.blocks)
+            elif event.op == "table":
+                table = tables.setdefault(event.request, [])
+                table[event.start : event.start + len(event.blocks)] = event.blocks
+        done = stop
+        yield Counter(pool for pool, _ in +references), tables
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_hits_are_sglangs_own_and_each_is_read(runs, cache):
+    trace, own = runs.trace(f"workload-{cache}"), runs[f"workload-{cache}"]["hits"]
+    assert hits(trace) == own
+    assert sum(own) == (1360 if cache.endswith("16") else 1500)
+    first_reads = {read.request: read.size for read in reversed(lines(trace, "read"))}
+    assert all(
+        first_reads[line.request] == line.hits["device"] for line in lines(trace, "lookup") if line.hits
+    )
+    assert all(access.inferred for access in lines(trace, "read") + lines(trace, "write"))
+
+
+@pytest.mark.parametrize("name", [f"workload-{cache}" for cache in CACHES] + SHUFFLED)
+def test_a_cache_driven_by_hand_is_clean_and_holds_what_its_allocator_does(runs, name):
+    trace, result = runs.trace(name), runs[name]
+    assert not result["stopped"]
+    assert kinds(trace) == []
+    assert hits(trace) == result["hits"]
+    assert lines(trace, "evict")
+    assert lines(trace, "end")
+    assert bool(lines(trace, "adopt")) == name.endswith(("-1-1", "-1-2", "-16-1", "-16-2"))
+    samples = result["samples"]
+    held = [pools["device"] for pools, _ in follow(trace, [sample["events"] for sample in samples])]
+    assert held == [sample["used"]["device"] for sample in samples]
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(
+    ("bug", "found"),
+    [
+        ("wrong_page", ["foreign-read"]),
+        ("ignored_salt", ["foreign-read"]),
+        ("freed_in_tree", ["use-after-free"]),
+        ("double_free", ["bad-refcount"]),
+        ("evicted_unfreed", ["leak"]),
+        ("reset", []),
+    ],
+)
+def test_a_bug_planted_in_a_cache_is_found(runs, cache, bug, found):
+    findings = runs.trace(f"{bug}-{cache}").check().findings
+    assert [finding.kind for finding in findings] == found
+    if bug == "wrong_page":
+        assert findings[0].position == (32 if cache.endswith("16") else 47)
+    if bug == "ignored_salt":
+        assert "cache_salt" in str(findings[0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_recording_changes_nothing_in_a_cache(runs, cache):
+    for field in "hits", "slots":
+        assert runs[f"workload-{cache}"][field] == runs[f"unrecorded-{cache}"][field]
+
+
+def test_a_failing_hook_stops_the_recording_and_not_sglang(runs):
+    assert "ZeroDivisionError" in runs["broken"]["stopped"]
+    assert runs["broken"]["slots"] == runs["unrecorded-rust-16"]["slots"]
+    assert "stopped early" in str(runs.trace("broken").check())
+
+
+def test_a_cache_with_no_allocator_is_refused(runs):
+    assert "allocator" in runs["refused"]["error"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_caches_as_ranks(runs, kind):
+    first, second, drifted = (runs.trace(f"rank-{kind}-{rank}") for rank in range(3))
+    alike = kvscope.merge([first, second]).check()
+    assert not alike.findings
+    assert "Fewer than two ranks" not in str(alike)
+    assert kinds(kvscope.merge([first, drifted])) == ["rank-divergence"]
+
+
+def test_the_last_steps_alone_are_clean(runs):
+    trace = runs.trace("last-steps")
+    assert hits(trace) == runs["last-steps"]["hits"][-5:]
+    assert kinds(trace) == []
+
+
+def test_prompts_are_kept_only_when_asked_for(runs):
+    def tokens(name):
+        return {token for event in runs.trace(name).log for token in getattr(event, "tokens", ())}
+
+    prompts = {token for request in WORKLOAD for token in request["prompt"][:-1]}
+    assert prompts <= tokens("prompts")
+    for name in "workload-rust-16", "server":
+        assert not prompts & tokens(name)
+        text = repr(list(runs.trace(name).log))
+        assert not any(repr(request["cache_salt"]) in text for request in WORKLOAD if request["cache_salt"])
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_scheduler_is_clean(runs, name):
+    trace = runs.trace(name)
+    assert (runs[name]["status"], runs[name]["stopped"]) == (0, None), runs.output[-5000:]
+    assert kinds(trace) == []
+    assert lines(trace, "read")
+    assert lines(trace, "end")
+    assert len(lines(trace, "finish")) == len(lines(trace, "request"))
+
+
+@pytest.mark.parametrize("name", [n for n in SOUND if n not in ("server-slow-copies", "server-storage")])
+def test_blocks_and_tables_are_the_schedulers_own_at_every_batch(runs, name):
+    trace, samples = runs.trace(name), runs[name]["samples"]
+    assert len(samples) > 20
+    for sample, (held, tables) in zip(samples, follow(trace, [s["events"] for s in samples]), strict=True):
+        assert held == Counter(sample["used"])
+        if name not in ("server-cache-only", "server-unseen-decode"):
+            assert {rid: tables[rid][: len(own)] for rid, own in sample["tables"].items()} == sample["tables"]
+
+
+@pytest.mark.parametrize(
+    "name", ["server", "server-tokens", "server-write-through", "server-write-back", "server-storage"]
+)
+def test_hits_are_the_schedulers_own(runs, name):
+    seen = {lookup.request: sum(lookup.hits.values()) for lookup in lines(runs.trace(name), "lookup")}
+    assert seen == {rid: runs[name]["requests"][rid]["hit"] for rid in seen}
+    assert sum(seen.values()) == sum(request["hit"] for request in runs[name]["requests"].values()) > 0
+
+
+def test_the_scenarios_reach_what_they_are_for(runs):
+    assert lines(runs.trace("server-retracts"), "preempt")
+    assert lines(runs.trace("server-late"), "adopt")
+    assert any(line.pool == "host" for line in lines(runs.trace("server-storage"), "adopt"))
+    assert "sliding-window" in str(runs.trace("server-window").check())
+    assert "speculative" in str(runs.trace("server-unseen-decode").check())
+    for policy in "write-through", "write-back":
+        trace = runs.trace(f"server-{policy}")
+        assert {copy.reason for copy in lines(trace, "copy")} == {policy, "onboard"}
+        assert any(lookup.hits.get("host") for lookup in lines(trace, "lookup"))
+        assert any(evict.pool == "host" for evict in lines(trace, "evict"))
+        assert {"batch", "evictions", "writes consumed", "loads consumed"} == {
+            d.what for d in lines(trace, "decide")
+        }
+
+
+def test_recording_changes_nothing_in_a_scheduler(runs):
+    for field in "requests", "slots":
+        assert runs["server"][field] == runs["server-unrecorded"][field]
+
+
+def test_slots_that_reach_the_host_late_give_the_same_log(runs):
+    def plain(name):
+        log = list(runs.trace(name).log)
+        for event in log:
+            event.t = None
+        return log
+
+    assert plain("server-slow-copies") == plain("server")
+    lengths = [
+        [sample["events"] for sample in runs[name]["samples"]] for name in ("server-slow-copies", "server")
+    ]
+    assert sum(lengths[0]) < sum(lengths[1])
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_bug_planted_in_a_scheduler_is_found(runs, name):
+    assert kinds(runs.trace(name)) == PLANTED[name]
+
+
+def test_a_stage_that_drifts_is_found_before_it_crashes(runs):
+    assert runs["stages-drift-1"]["status"] != 0
+    (finding,) = kvscope.merge([runs.trace(f"stages-drift-{rank}") for rank in range(2)]).check().findings
+    assert finding.kind == "rank-divergence"
+    assert "rank 1 evicted" in str(finding)
+
+
+def test_the_plugin_does_nothing_unasked(runs):
+    assert runs["server-unrecorded"]["plugins"] == ["kvscope"]
+    assert not runs["server-unrecorded"]["patched"]
+
+
+@pytest.mark.parametrize("name", ["stages", "shards"])
+def test_kvscope_record_joins_the_ranks_of_a_server(tmp_path, name):
+    record = [sys.executable, "-m", "kvscope", "record", "-o", tmp_path / "all.kvtrace", "--"]
+    runs = Runs(tmp_path, name, prefix=record)
+    assert [path.name for path in tmp_path.glob("*.kvtrace")] == ["all.kvtrace"]
+    assert runs[f"{name}-0"]["patched"]
+    trace = runs.trace("all")
+    assert kinds(trace) == []
+    assert lines(trace, "end")
+    decisions = Counter(line.rank for line in lines(trace, "decide"))
+    assert decisions[0] == decisions[1] > 10
+    own = sum(request["hit"] for request in runs[f"{name}-0"]["requests"].values())
+    assert sum(hits(trace)) == 2 * own > 0
