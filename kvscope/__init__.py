@@ -10,7 +10,11 @@ if TYPE_CHECKING:
     import kvscope.cases as cases  # noqa: F401
     import kvscope.layouts as layouts  # noqa: F401
     import kvscope.replay as replay  # noqa: F401
+    import kvscope.testing as testing  # noqa: F401
     import kvscope.workshop as workshop  # noqa: F401
+    from kvscope.adapters.attachment import attach as attach
+    from kvscope.adapters.listener import listen as listen
+    from kvscope.adapters.watch import watch as watch
     from kvscope.engine.engine import Engine as Engine
     from kvscope.engine.pipeline.pipeline import Pipeline as Pipeline
     from kvscope.engine.pipeline.ranks import RankError as RankError
@@ -25,6 +29,10 @@ if TYPE_CHECKING:
     from kvscope.trace import load as load
     from kvscope.trace.breakpoints import Paused as Paused
     from kvscope.trace.merge import merge as merge
+    from kvscope.triage.comparison import compare as compare
+    from kvscope.triage.exports import export as export
+    from kvscope.triage.hunting import hunt as hunt
+    from kvscope.triage.tiers import compare_tiers as compare_tiers
     from kvscope.widgets.debugger import debug as debug
 
 _PACKAGES = ("cases", "layouts", "replay", "testing", "workshop")
