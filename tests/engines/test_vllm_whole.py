@@ -56,7 +56,7 @@ def assert_clean_with_a_layout(trace):
     report = trace.check()
     assert not report.findings
     assert report.summary["reads"]
-    assert not any("stopped" in line or "no `end`" in line for line in report.not_observed)
+    assert not any("stopped" in line for line in report.not_observed)
     ((_, pool),) = trace.events("pool")
     assert (pool.layout.name, pool.layout.nbytes) == ("vllm-cpu", 30 * 17 * 32 * 3 * 2 * 64 * 4)
 
@@ -71,6 +71,7 @@ def test_an_llm_is_clean_and_says_the_same(tmp_path):
     assert results["recorded"] == results["plain"]
     assert sum(hits(trace)) == results["recorded"]["hits"] > 0
     assert_clean_with_a_layout(trace)
+    assert list(trace.events("end"))
 
 
 @pytest.mark.full

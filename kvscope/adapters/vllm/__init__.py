@@ -1,6 +1,7 @@
 """vLLM, as its scheduler sees it. docs/vllm.md says what is observed and what is inferred."""
 
 import logging
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -34,9 +35,20 @@ def install(start: Callable[[], Recording]) -> None:
         with recording.guard():
             recording.rank = scheduler.parallel_config.data_parallel_index
             attach(scheduler, recording)
-            recording.hook(scheduler, "shutdown", before=recording.close)
+            _close_at_shutdown(scheduler, recording)
 
     Scheduler.__init__ = recorded
+
+
+def _close_at_shutdown(scheduler: Any, recording: Recording) -> None:
+    """vLLM kills its engine a few seconds after asking it to stop, and the workers are stopped first."""
+
+    def close(core: Any) -> None:
+        if getattr(core, "scheduler", None) is scheduler:
+            recording.close()
+
+    if module := sys.modules.get("vllm.v1.engine.core"):
+        recording.hook(module.EngineCore, "shutdown", before=close)
 
 
 def _scheduler(obj: Any) -> Any:
