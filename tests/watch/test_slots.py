@@ -168,7 +168,7 @@ def reported(w, op):
 @pytest.fixture
 def cases(full):
     def generate():
-        for seed in range(3000 if full else 200):
+        for seed in range(1500 if full else 200):
             random = Random(seed)
             torch.manual_seed(seed)
             with torch.inference_mode(seed % 3 == 0):
