@@ -37,6 +37,7 @@ class Workload:
     digests: bool = True
     by_layer: bool = False
     waits: bool = True  # without them, every write-through copy races
+    shifted: bool = False  # each write claims to start one position late, so every read is wrong
 
 
 @dataclass
@@ -104,7 +105,7 @@ def _step(
             write = {
                 "op": "write",
                 **access,
-                "start": request.done,
+                "start": request.done + load.shifted,
                 "slots": slots(blocks, size, request.done, length),
             }
             if load.digests:
@@ -165,7 +166,7 @@ def measure(title: str, load: Workload, base: Timing | None = None) -> Timing:
         with path.open("w") as file:
             file.writelines(f"{json.dumps(line)}\n" for line in islice(simulate(load), load.events))
         timing = pool.apply(time_file, (path,))
-    if load.waits == bool(timing.findings):
+    if (load.waits and not load.shifted) == bool(timing.findings):
         raise SystemExit(f"{title}: the log gave {timing.findings} findings")
     growth = f"{timing.check / base.check:.1f}x" if base else ""
     print(
@@ -196,6 +197,7 @@ def main() -> None:
         "short replies": replace(small, output=4),
         "blocks of one slot": replace(small, blocks=65536, block_size=1),
         "every copy races": replace(small, waits=False),
+        "every read is wrong": replace(small, shifted=True),
     }.items():
         measure(title, load, base)
 

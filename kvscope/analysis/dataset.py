@@ -23,13 +23,18 @@ def to_xarray(log: EventLog, steps: slice | None = None) -> xr.Dataset:
     requests, width, totals = _measure(log, found, rows)
     pools = [blocks.pool for blocks in totals.pools.values()]
     depth = max((pool.blocks for pool in pools if pool.numbered), default=0)
-    each = len(pools) * (5 * depth + 8 * len(requests) * width)
-    if each * len(rows) > MAX_BYTES:
+    each = len(pools) * (5 * depth + 8 * len(requests) * width + 40) + 32 * len(totals.slots)
+    fixed = 8 * depth + len(pools) * (5 * depth + 8 * len(requests))
+    if (size := fixed + each * len(rows)) > MAX_BYTES:
         first = found.labels[rows[0]]
+        advice = (
+            f"ask for fewer steps, as in steps=slice({first}, {first + 9}) or steps=slice(None, None, 100)"
+            if len(rows) > 1
+            else "its pools or block tables are too large for even one step"
+        )
         raise ValueError(
-            f"this dataset would take {each * len(rows) / 2**30:,.1f} GiB, over the limit of "
-            f"{MAX_BYTES >> 30} GiB: ask for fewer steps, as in steps=slice({first}, {first + 9}) or "
-            "steps=slice(None, None, 100). trace.plot has no such limit"
+            f"this dataset would take {size / 2**30:,.1f} GiB, over the limit of {MAX_BYTES >> 30} GiB: "
+            f"{advice}. trace.plot has no such limit"
         )
     state, references, tables = _sample(totals, rows, depth, requests, width)
 

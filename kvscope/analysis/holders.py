@@ -32,35 +32,40 @@ _VERBS = {"alloc": "allocates it", "adopt": "adopts it", "hold": "takes a refere
 
 def holders(log: EventLog, pool: str, block: int, at: int | None = None) -> Holders:
     pools: dict[str, Pool] = {}
-    held: list[tuple[int, Ownership]] = []
+    references: dict[str, list[tuple[int, Ownership]]] = {}
     finished: dict[str, tuple[int, Event]] = {}
     freed: tuple[int, Ownership] | None = None
     for index, event in enumerate(log.between(0, moment(log, at) + 1)):
         if isinstance(event, Ownership):
             if block not in event.blocks or event.pool != pool:
                 continue
-            for _ in range(event.blocks.count(block)):
-                if not isinstance(event, Release):
-                    held.append((index, event))
-                elif theirs := [entry for entry in held if entry[1].holder == event.holder]:
-                    held.remove(theirs[-1])
-                    freed = (index, event)
+            theirs, times = references.setdefault(event.holder, []), event.blocks.count(block)
+            if not isinstance(event, Release):
+                theirs += [(index, event)] * times
+            elif theirs:
+                del theirs[-times:]
+                freed = (index, event)
         elif isinstance(event, Finish):
-            if any(taken.holder == event.request for _, taken in held):
+            if references.get(event.request):
                 finished[event.request] = (index, event)
         elif isinstance(event, Pool):
             pools[event.pool] = event
     if pool not in pools:
         raise ValueError(unknown("pool", pool, pools) + until(at))
+    if not pools[pool].numbered:
+        raise ValueError(f"pool {quoted(pool)} gives no block numbers, so nothing says who holds a block")
     if not 0 <= block < pools[pool].blocks:
         raise ValueError(f"pool {quoted(pool)} has no block {block}: it has {pools[pool].blocks:,} blocks")
 
+    held = sorted((entry for theirs in references.values() for entry in theirs), key=lambda entry: entry[0])
     holdings = [Holding(taken.holder, index, taken.step, taken.at) for index, taken in held]
     names = dict.fromkeys(holding.holder for holding in holdings)
     if held:
         state = f"is held by {listing(map(quoted, names))}"
     elif block in pools[pool].sink:
         state = "is set aside for padding, and needs no holder"
+    elif pools[pool].filled and not freed:
+        state = "was filled before the log began, and no line says who holds it"
     else:
         state = "is free" if freed else "is free, and has never been held"
     lines = [Line(f"{pool} block {block} {state}")]

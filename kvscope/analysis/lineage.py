@@ -27,6 +27,13 @@ class Owner(NamedTuple):
         return "padding" if self.request is None else f"position {self.position} of {quoted(self.request)}"
 
 
+class Anonymous(Owner):
+    """The write was of no known request, and was not padding."""
+
+    def __str__(self) -> str:
+        return "KV of no known request"
+
+
 class Hop(NamedTuple):
     """A write or a copy that put the KV in a slot."""
 
@@ -57,9 +64,9 @@ def why(
     layer: int | None = None,
     head: int | None = None,
 ) -> Lineage:
-    where = Whereabouts(request, position, layer)
+    where = Whereabouts(request, position, layer, head)
     where.scan(log, moment(log, at))
-    index, event, place, last = where.settle(at is not None, head, until(at))
+    index, event, place, last = where.settle(at is not None, until(at))
     trail = follow(log, where, place, last)
     origin = _owner(trail)
 
@@ -70,6 +77,8 @@ def why(
     pool = where.pools[place.pool]
     if place.slot // pool.block_size in pool.sink:
         verdict, reason = "unwritten", "is in the sink, which holds no request's KV"
+    elif origin is None and _predates(trail, where):
+        verdict, reason = "unknown", f"is KV from before {'the cut' if where.opening else 'the log began'}"
     else:
         verdict, reason = _judge(trail, place, ours, theirs, position, texts)
 
@@ -86,9 +95,12 @@ def why(
         verb = "it is written to" if isinstance(event, Write) else "its block table maps it to"
         lines.append(cite(log, index, event, f"{verb} {where.name(place)}"))
     for stage in trail.stages:
-        lines.append(
-            cite(log, stage.number, stage.event, _tell(where, stage.event, stage.place, stage.source, origin))
-        )
+        if stage.number not in where.opening:
+            told = _tell(where, stage.event, stage.place, stage.source, origin)
+            lines.append(cite(log, stage.number, stage.event, told))
+        elif isinstance(stage.event, Write):
+            told = f"{where.name(stage.place)} held {origin} at the cut; how it got there was cut"
+            lines.append(Line(told, stage.number))
         previous = _owner(stage.before) if stage.before else None
         if isinstance(stage.event, Write | Copy):
             hops.append(Hop(stage.number, stage.event.op, *stage.place[:2], stage.event.stream, previous))
@@ -106,7 +118,15 @@ def _owner(trail: Trail) -> Owner | None:
     if trail.write is None:
         return None
     index, write, number = trail.write
-    return Owner(write.request, write.start + number, index)
+    return (Anonymous if write.anonymous else Owner)(write.request, write.start + number, index)
+
+
+def _predates(trail: Trail, where: Whereabouts) -> bool:
+    """Whether a trail that meets no write ends in content that the log never saw written."""
+    if trail.place.slot != -1 and not trail.ended:
+        pool = where.pools[trail.place.pool]
+        return pool.filled and 0 <= trail.place.slot < pool.blocks * pool.block_size
+    return bool(trail.stages) and isinstance(trail.stages[-1].event, Adopt)
 
 
 def _lane(stream: str | None) -> str:
@@ -135,9 +155,9 @@ def _judge(
 ) -> tuple[str, str]:
     origin = _owner(trail)
     if origin is None:
-        if trail.stages and isinstance(trail.stages[-1].event, Adopt):
-            return "unknown", "is KV from before the log began"
         return "unwritten", "is in a slot that nothing has written"
+    if isinstance(origin, Anonymous):
+        return "unknown", f"is {origin}"
     wrong = f"holds the wrong KV: {origin}"
     if origin.position != position or not (origin.request is not None and ours.request and theirs.request):
         return "foreign", wrong

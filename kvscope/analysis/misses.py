@@ -7,7 +7,7 @@ from kvscope.analysis.answers import Answer, Line, cite, moment, until, when
 from kvscope.analysis.prefixes import Prefix, Texts, gather
 from kvscope.analysis.rivals import Node, Rival, Rivals
 from kvscope.analysis.words import count, listing, numbered, positions, quoted
-from kvscope.log.events import Event, Evict, Lookup, Note, Pool, Preempt, Request, Store, Write
+from kvscope.log.events import Cut, Event, Evict, Lookup, Note, Pool, Preempt, Request, Store, Write
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown
 
@@ -38,6 +38,7 @@ class _Admissions:
         self.names: list[str] = []
         self.block_size = 1
         self.has_tree = False
+        self.cut = self.predates = False
         self.prefetches: dict[int, tuple[int, Note]] = {}  # by rank, unless it was preempted since
         lookups: list[tuple[int, Event]] = []
         writes: list[tuple[int, Event]] = []
@@ -49,7 +50,10 @@ class _Admissions:
                 if isinstance(event, Lookup):
                     lookups.append((index, event))
                 elif queued and isinstance(event, Write):
-                    writes.append((index, event))
+                    if self.cut and event.step is None:  # the opening's, so it was admitted before
+                        self.predates = True
+                    else:
+                        writes.append((index, event))
                 queued = isinstance(event, Preempt)
                 if queued:
                     self.prefetches.pop(event.rank, None)
@@ -58,9 +62,11 @@ class _Admissions:
                     self.prefetches[event.rank] = index, event
             elif isinstance(event, Store):
                 self.has_tree = True
+            elif isinstance(event, Cut):
+                self.cut = True
             elif isinstance(event, Request) and request not in self.names[-1:]:
                 self.names.append(event.request)
-            elif isinstance(event, Pool):
+            elif isinstance(event, Pool) and event.numbered:
                 self.block_size = max(self.block_size, event.block_size)
         self.events = lookups or writes
 
@@ -75,11 +81,14 @@ def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
     texts = gather(log, prefix)
     assert prefix.request is not None
     rivals = Rivals(prefix.request, prefix.tokens, admission.rank if admission else prefix.request.rank)
-    for number, event in enumerate(log.between(0, index)):
+    for number, event in log.timed(enumerate(log.between(0, index))):
         rivals.apply(number, event)
 
     length = len(prefix.tokens)
     inquiry = _Inquiry(log, index, rivals, texts, admissions)
+    if admission is None and admissions.predates:
+        text = f"{quoted(request)} was admitted in steps that were cut, so its hit is not known"
+        return Miss([Line(text)], "unknown", None, length)
     if admission is None:
         shared = max((rival.shared for rival in inquiry.earlier), default=0)
         lines = [Line(f"{quoted(request)} has no lookup and no write{until(at)}, so its hit is not known")]
@@ -91,6 +100,8 @@ def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
     cause = inquiry.cause(hit)
     lines = [Line(f"{quoted(request)} reused {hit:,} of {count(length, 'token')}: {cause.text}", index)]
     lines += [cite(log, index, admission, told), *cause.lines]
+    if admissions.cut and cause.kind != "complete":
+        lines.append(Line("earlier steps were cut, so requests and evictions in them were not considered"))
     for number, event in admissions.events[-2::-1]:
         told = (
             "it had been admitted before" if event.rank == rivals.rank else f"rank {event.rank} admits it too"
@@ -249,7 +260,8 @@ class _Inquiry:
 
     def _stored_later(self, hit: int) -> tuple[Line, ...]:
         """Runs the comparison on past the lookup, so call it last."""
-        for index, event in enumerate(self.log.between(self.index, len(self.log)), self.index):
+        later = enumerate(self.log.between(self.index, len(self.log)), self.index)
+        for index, event in self.log.timed(later):
             self.rivals.apply(index, event)
             if isinstance(event, Store) and event.request != self.rivals.request.request:
                 node = self.rivals.nodes.get(event.node)

@@ -11,6 +11,16 @@ def splice(table: list[int], start: int, blocks: list[int]) -> None:
     table[start : start + len(blocks)] = blocks
 
 
+def joined(dims: list[tuple[int, int]]) -> list[range]:
+    """The same elements, with none in two ranges."""
+    spans, reach = [], 0
+    for start, stop in sorted(dims):
+        if stop > reach:
+            spans.append(range(max(start, reach), stop))
+            reach = stop
+    return spans
+
+
 class Tables(Struct):
     """Block tables as the kernels see them: a reused row keeps its old tail."""
 
@@ -42,4 +52,6 @@ class Tables(Struct):
 
 
 def table_key(event: Table | Access) -> str:
-    return repr((event.pool, event.request) if event.row is None else (event.pool, event.rank, event.row))
+    if event.row is None:
+        return f"{event.pool!r} {event.request!r}"
+    return f"{event.pool!r} {event.rank} {event.row}"

@@ -8,13 +8,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvscope.analysis.state import Change, State
+from kvscope.analysis.tables import joined
 from kvscope.layouts import Layout
+from kvscope.log.budget import OverBudgetError
+from kvscope.log.chunks import TraceError
 from kvscope.log.events import Access, Copy, Event, Evict, Lookup, Pool, Step, Store, Table
 from kvscope.log.store import EventLog
 
 STATES = ("free", "cached", "held", "in flight", "sink")
 FREE, CACHED, HELD, IN_FLIGHT, SINK = range(5)
 WINDOWS = 200
+_ROW_BYTES = 96
 
 
 class Steps(NamedTuple):
@@ -98,15 +102,23 @@ class Totals:
 
         Accesses are most of a log and change no total, so they are taken in only for the sake of `tables`.
         """
-        start = 0
-        for row, end in enumerate(self.steps.ends):
-            for event in self.log.between(start, end + 1):
-                if tables or not isinstance(event, (Access, Table)):
-                    yield row, event, self._apply(row, event)
-            for name, blocks in self.pools.items():
-                self.occupancy[name].append(tuple(blocks.counts))
-            yield row, None, Change()
-            start = end + 1
+        budget, index, ordering = self.log.budget(), -1, self.state.ordering
+        try:
+            for row, end in enumerate(self.steps.ends):
+                start = index + 1
+                for index, event in enumerate(self.log.between(start, end + 1), start):  # noqa: B007
+                    if tables or not isinstance(event, (Access, Table)):
+                        budget.tick()
+                        if ordering.unpaid:
+                            ordering.pay(budget)
+                        if isinstance(event, Pool):
+                            budget.keep(_ROW_BYTES * len(self.steps.ends), "so many pools and steps")
+                        yield row, event, self._apply(row, event)
+                for name, blocks in self.pools.items():
+                    self.occupancy[name].append(tuple(blocks.counts))
+                yield row, None, Change()
+        except OverBudgetError as error:
+            raise TraceError(f"{self.log.place(index)}: {error}") from None
 
     def _apply(self, row: int, event: Event) -> Change:
         change = self.state.apply(event)
@@ -135,6 +147,8 @@ class Totals:
         heads = target.heads if copy.dst_heads is None else copy.dst_heads
         cell = _cell_bytes(target) or _cell_bytes(source) or nan
         moved = self.bytes.setdefault(route, {})
+        if copy.dims is not None:
+            cell *= sum(map(len, joined(copy.dims))) / target.width
         moved[row] = moved.get(row, 0) + slots * len(layers) * len(heads) * cell
 
 

@@ -28,19 +28,24 @@ class Trail:
 
     def meet(self, index: int, event: Write | Copy | Ownership, where: Whereabouts) -> bool:
         """Go back past an event, and say if it touched this slot."""
-        pool, slot, layer, _ = self.place
+        pool, slot, layer, head, dim = self.place
         if pool != (event.dst if isinstance(event, Copy) else event.pool):
             return False
         if isinstance(event, Ownership):
             touched = slot // where.pools[pool].block_size in event.blocks
             self.ended = touched and not isinstance(event, Hold)
             return touched
-        slots = event.dst_slots if isinstance(event, Copy) else where.slots(index, event)
-        if slot not in slots or (event.layers is not None and layer not in event.layers):
+        if event.layers is not None and layer not in event.layers:
+            return False
+        if event.dims is not None and not any(start <= dim < stop for start, stop in event.dims):
             return False
         if isinstance(event, Write):
-            self.write, self.ended = (index, event, len(slots) - 1 - slots[::-1].index(slot)), True
-            return True
+            row = None if event.heads and head not in event.heads else where.row(index, event, slot)
+            if row is not None:
+                self.write, self.ended = (index, event, row), True
+            return row is not None
+        if slot not in event.dst_slots:
+            return False
         source = _source(event, self.place, where.pools)
         self.place = source or self.place
         return source is not None
@@ -51,7 +56,7 @@ def follow(log: EventLog, where: Whereabouts, place: Place, last: int) -> Trail:
     main = Trail(place, ended=place.slot == -1)
     sides: list[Trail] = []
     joins: list[tuple[Trail, Trail]] = []
-    for index, event in log.backwards(last):
+    for index, event in log.timed(log.backwards(last)):
         if not isinstance(event, (Write, Copy, Alloc, Adopt, Hold)):
             continue
         if main.ended and not sides:
@@ -90,4 +95,4 @@ def _source(copy: Copy, place: Place, pools: dict[str, Pool]) -> Place | None:
     slots = {dst: src for dst, src in zip(copy.dst_slots, copy.src_slots, strict=False) if src != -1}
     if place.head not in heads or place.slot not in slots:
         return None
-    return Place(copy.src, slots[place.slot], place.layer, heads[place.head])
+    return Place(copy.src, slots[place.slot], place.layer, heads[place.head], place.dim)

@@ -27,6 +27,11 @@ def register(commands: Commands) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     trace = kvscope.load(args.files[0]) if len(args.files) == 1 else kvscope.merge(args.files)
-    report = trace.check(ignore=args.ignore)
+    try:
+        report = trace.check(ignore=args.ignore)
+    except kvscope.TraceError as error:
+        raise kvscope.TraceError(
+            f"{args.files[0] if len(args.files) == 1 else 'the merged logs'}: {error}"
+        ) from None
     say(json.dumps(report.to_dict(), indent=2) if args.json else report)
     return FINDINGS if report.findings else CLEAN

@@ -14,6 +14,7 @@ from kvscope.kvevents import frames, trtllm
 from kvscope.kvevents.changes import Batch
 from kvscope.kvevents.stream import SOURCE, Stream
 from kvscope.log import jsonl
+from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import UNOBSERVED, Config, Count, Event, Note, Step
 from kvscope.log.store import EventLog, StrPath
@@ -71,14 +72,19 @@ def read(path: StrPath) -> EventLog:
     sink = _Log()
     sink.emit(Config(SOURCE, public=True))
     stream, origin, done = Stream(sink), None, 0
+    budget = Budget(lambda: os.path.getsize(path))
     try:
         try:
             for batch in _batches(Path(path)):
                 if batch and batch.time is not None:
                     origin = batch.time if origin is None else origin
                     sink.time = min(max(batch.time - origin, sink.time or 0.0), 1e20)
-                if batch:
-                    stream.take(batch)
+                try:
+                    if batch:
+                        stream.take(batch)
+                    budget.tick()
+                except (TraceError, OverBudgetError, OverflowError) as error:
+                    raise TraceError(f"message {done + 1:,}: {error}") from None
                 done += 1
         except EOFError:
             if not stream.understood:

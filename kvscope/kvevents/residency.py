@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvscope.kvevents.changes import DEVICE, UNPLACED, Change, Cleared, Created, Moved, Removed, Stored
+from kvscope.log.chunks import TraceError
 from kvscope.log.events import MAX_BLOCK_SIZE, Event, Evict, Pool, Store
 
 TIERS = {DEVICE: "device", "CPU": "host", "CPU_PINNED": "host"}
 """Every other medium is storage."""
+
+MAX_POOLS, MAX_MEDIUM = 256, 128
+"""Of one publisher. Each removal looks into every pool, and each event that a hash becomes names its own."""
 
 NO_TOKENS = "Some blocks came without tokens of their own, so their place in the tree is not known."
 
@@ -123,6 +127,10 @@ class Residency:
     def _pool(self, medium: str, group: int, block_size: int = 1, blocks: int = 0) -> str:
         name = medium.replace("@", " ") + self._suffix(group)  # only a rank follows an @
         if name not in self._pools:
+            if len(medium) > MAX_MEDIUM:
+                raise TraceError(f"the name of a medium is longer than {MAX_MEDIUM} characters")
+            if len(self._pools) >= MAX_POOLS:
+                raise TraceError(f"rank {self.rank} has more than {MAX_POOLS} pairs of medium and group")
             self._pools[name] = {}
             size, tier = min(max(block_size, 1), MAX_BLOCK_SIZE), TIERS.get(medium, "storage")
             self._events.append(Pool(name, blocks, size, tier, numbered=False, rank=self.rank))

@@ -7,12 +7,17 @@ from typing import IO, NamedTuple
 
 import msgspec
 
+from kvscope.log.budget import ADVICE, scale
 from kvscope.log.events import AnyEvent, Event
 
 MAGIC = b"\x89KVSCOPE"
 VERSION = 1
 MAX_CHUNK_BYTES = 1 << 26
 SPLIT_BYTES = 1 << 22
+MAX_RATIO, SPARE_BYTES = 64, 1 << 23
+"""A file may inflate to this many times its size, and this much more."""
+
+_EMPTY_BLOCK = b"\0\0\0\xff\xff"  # of deflate; it may follow zlib's two bytes of header
 
 _VERSION = struct.Struct("<I")
 _FRAME = struct.Struct("<II")  # compressed bytes, events
@@ -44,7 +49,9 @@ def pack(events: Sequence[Event]) -> Iterator[tuple[bytes, int]]:
         yield from pack(events[: len(events) // 2])
         yield from pack(events[len(events) // 2 :])
     elif events:
-        body = zlib.compress(body, 1)
+        least, body = len(body) // MAX_RATIO, zlib.compress(body, 1)
+        if len(body) < least:  # whatever we write, we must agree to read
+            body = body[:2] + _EMPTY_BLOCK * ((least - len(body)) // len(_EMPTY_BLOCK) + 1) + body[2:]
         yield _FRAME.pack(len(body), len(events)) + body, len(events)
 
 
@@ -56,16 +63,35 @@ def check_storable(event: Event) -> None:
         raise TraceError("an integer does not fit in 64 bits; write it as a string, or shorten it") from None
 
 
-def unpack(frame: bytes, chunk: Chunk) -> list[Event]:
+class Inflation:
+    """How much the chunks of one file may still inflate to."""
+
+    def __init__(self, size: int) -> None:
+        self._left = self._most = (SPARE_BYTES + MAX_RATIO * size) * scale()
+
+    def take(self, size: int, chunk: Chunk) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise TraceError(
+                f"event {chunk.first}: the file inflates to more than the {self._most / 2**20:,.0f} MiB "
+                f"that one of its size is allowed; {ADVICE}"
+            )
+
+
+def unpack(frame: bytes, chunk: Chunk, inflation: Inflation | None = None) -> list[Event]:
     """The events of one frame. Traces come from strangers, so every field is validated."""
     inflater = zlib.decompressobj()
     try:
         body = inflater.decompress(frame[_FRAME.size :], MAX_CHUNK_BYTES)
         if not inflater.eof:
             raise ValueError(f"it is incomplete, or larger than {MAX_CHUNK_BYTES >> 20} MiB")
+        if inflation:
+            inflation.take(len(body), chunk)
         events: list[Event] = _decode(body)
         if len(events) != chunk.events:
             raise ValueError(f"it holds {len(events)} events, not {chunk.events}")
+    except TraceError:
+        raise
     except (zlib.error, ValueError, OverflowError, RecursionError) as error:
         raise TraceError(f"the chunk that starts at event {chunk.first} is damaged: {error}") from None
     return events

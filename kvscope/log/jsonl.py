@@ -60,9 +60,11 @@ def parse(line: bytes) -> Event:
     return _storable(event)
 
 
-def read(file: IO[bytes], store: Callable[[list[Event]], None], notes: list[str]) -> LineNumbers:
+def read(
+    file: IO[bytes], validator: Validator, store: Callable[[list[Event]], None], notes: list[str]
+) -> LineNumbers:
     """Validate a log and hand it to `store` in batches. `store` refuses what overflows, as a whole."""
-    numbers, validator, done = LineNumbers(), Validator(), 0
+    numbers, done = LineNumbers(), 0
     for lines, ended in _batches(file):
         if not ended and is_cut_off(lines[0]):
             notes.append(f"line {numbers[done]} is cut off; the {done:,} events before it were read")

@@ -1,43 +1,25 @@
 """An append-only sequence of events that keeps only its newest chunk in memory."""
 
 import os
-import shutil
 import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from secrets import token_hex
-from tempfile import SpooledTemporaryFile
+from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
+from tempfile import TemporaryFile
 from typing import IO, Self
 
 from kvscope.log import chunks, jsonl
+from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import Chunk, TraceError
 from kvscope.log.events import Event
+from kvscope.log.files import StrPath, replacing, write_at
 from kvscope.log.validation import Validator
 
 CHUNK_EVENTS = 4096
 SPILL_BYTES = 1 << 22
-
-StrPath = str | os.PathLike[str]
-
-
-@contextmanager
-def replacing(path: StrPath) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist")
-    draft = target.with_name(f".{target.name}.{token_hex(4)}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+TEXT_RATIO = 8
+"""About how much larger a log is as text."""
 
 
 class EventLog:
@@ -48,9 +30,9 @@ class EventLog:
 
     def __init__(self, path: StrPath | None = None) -> None:
         self._text = self._create(path) if path is not None and jsonl.is_named(path) else None
-        self._file = self._create(None if self._text else path)
-        self._file.write(chunks.HEADER)
-        self._file.flush()
+        self._file = BytesIO() if path is None or self._text else self._create(path)
+        self._store(0, chunks.HEADER)
+        self._printed = (0, 0)  # the events in the text file, and its size
         self._chunks: list[Chunk] = []
         self._tail: list[Event] = []
         self._sealed = 0
@@ -70,7 +52,10 @@ class EventLog:
                 if file.peek(1)[:1] == chunks.MAGIC[:1]:
                     log._read_chunks(file)
                 else:
-                    log._lines = jsonl.read(file, log._seal, log.notes)
+                    # Its size as a trace file is known only for what has been read.
+                    guess = os.fstat(file.fileno()).st_size // TEXT_RATIO
+                    validator = Validator(Budget(lambda: max(guess, log.size)))
+                    log._lines = jsonl.read(file, validator, log._seal, log.notes)
             if not len(log):
                 raise TraceError(
                     "the file is cut off in its first event" if log.notes else "the file is empty"
@@ -83,7 +68,7 @@ class EventLog:
     def resume(cls, path: StrPath) -> Self:
         """Go on writing a trace file of our own making."""
         log = cls()
-        log._file = open(path, "r+b")  # noqa: SIM115
+        log._file = open(path, "r+b", buffering=0)  # noqa: SIM115
         weakref.finalize(log, log._file.close)
         for chunk in chunks.scan(log._file):
             log._take(chunk)
@@ -94,26 +79,47 @@ class EventLog:
         """The size of all that has been flushed, as a trace file."""
         return self._end
 
+    def budget(self) -> Budget:
+        """What one analysis of this log may cost. It grows with the log."""
+        return Budget(lambda: self._end + sum(len(frame) for frame, _ in chunks.pack(self._tail[:])))
+
+    def timed(self, events: Iterable[tuple[int, Event]]) -> Iterator[tuple[int, Event]]:
+        """The same numbered events, until the loop over them has used up its budget of time."""
+        tick = self.budget().tick
+        for pair in events:
+            if not pair[0] & 7:
+                try:
+                    tick()
+                except OverBudgetError as error:
+                    raise TraceError(f"{self.place(pair[0])}: {error}") from None
+            yield pair
+
+    def place(self, index: int) -> str:
+        return self.line(index) or f"event {index}"
+
     def drop_tail(self) -> None:
         """Forget what has not been flushed. It takes no lock, since a forked child may find that held."""
-        self._tail, self._lock = [], threading.RLock()
+        self._tail, self._text, self._lock = [], None, threading.RLock()
 
     def append(self, event: Event) -> None:
         self.extend((event,))
 
     def extend(self, events: Sequence[Event]) -> None:
-        self._tail += events
-        if len(self._tail) >= CHUNK_EVENTS:
-            self.flush()
+        with self._lock:
+            self._tail += events
+            if len(self._tail) >= CHUNK_EVENTS:
+                self.flush()
 
     def flush(self) -> None:
         """Write out the events in memory. A crash loses nothing before this point."""
         with self._lock:
-            if events := self._tail:
-                self._seal(events)
-                if self._text:
-                    self._text.write(jsonl.encode(events))
-                    self._text.flush()
+            if self._tail:
+                self._seal(self._tail)
+            printed, size = self._printed
+            if self._text and printed < self._sealed:  # all that it lacks, should an earlier try have failed
+                data = jsonl.encode(list(self.between(printed, self._sealed)))
+                write_at(self._text, size, data)
+                self._printed = (self._sealed, size + len(data))
 
     def save(self, path: StrPath) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file."""
@@ -163,18 +169,26 @@ class EventLog:
 
     def _create(self, path: StrPath | None) -> IO[bytes]:
         # "x": a recording must never replace an earlier one.
-        file: IO[bytes] = SpooledTemporaryFile(SPILL_BYTES) if path is None else open(path, "x+b")  # noqa: SIM115
+        file: IO[bytes] = TemporaryFile(buffering=0) if path is None else open(path, "x+b", buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
 
+    def _store(self, offset: int, data: bytes) -> None:
+        # Not a SpooledTemporaryFile: that loses what it held if the disk is full when it rolls over.
+        if isinstance(self._file, BytesIO) and offset + len(data) > SPILL_BYTES:
+            file = self._create(None)
+            write_at(file, 0, self._file.getvalue())
+            self._file = file
+        write_at(self._file, offset, data)
+
     def _read_chunks(self, file: IO[bytes]) -> None:
-        self._file.seek(0)
-        self._file.truncate()
-        shutil.copyfileobj(file, self._file)
-        size = self._file.tell()
-        validator = Validator()
+        self._file, size = BytesIO(), 0
+        while data := file.read(SPILL_BYTES):
+            self._store(size, data)
+            size += len(data)
+        validator, inflation = Validator(Budget(lambda: size)), chunks.Inflation(size)
         for chunk in chunks.scan(self._file):
-            for index, event in enumerate(chunks.unpack(self._frame(chunk), chunk), chunk.first):
+            for index, event in enumerate(chunks.unpack(self._frame(chunk), chunk, inflation), chunk.first):
                 try:
                     validator.admit(event)
                 except TraceError as error:
@@ -191,12 +205,10 @@ class EventLog:
         """Store `events`, which are the tail or else follow an empty one."""
         added: list[Chunk] = []
         sealed, end = self._sealed, self._end
-        self._file.seek(end)
         for frame, count in chunks.pack(events):
-            self._file.write(frame)
+            self._store(end, frame)
             added.append(Chunk(end, len(frame), sealed, count))
             sealed, end = sealed + count, end + len(frame)
-        self._file.flush()
         if added:
             # No call from here on, so an interrupt cannot leave the log half changed.
             self._chunks += added

@@ -11,8 +11,10 @@ from reprlib import Repr
 from typing import Any
 
 from kvscope.log import events
+from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import TraceError, other_version
 from kvscope.log.events import Event, Pool, Request
+from kvscope.log.extents import SMALL, Extents
 
 MAX_DEPTH = 32
 
@@ -29,15 +31,19 @@ def unknown(noun: str, name: object, known: Iterable[str]) -> str:
 
 
 class Validator:
-    """Takes events in log order. One that it refuses changes nothing."""
+    """Takes events in log order. One that it refuses changes nothing. Files have a `budget`."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget | None = None) -> None:
+        self._extents = budget and Extents(budget)
         self._pools: dict[str, Pool] = {}
         self._requests: dict[str | None, None] = {None: None}  # None stands for padding, or for not said
 
     def admit(self, event: Event) -> None:
         if rule := _RULES.get(type(event)):
-            rule(self, event)
+            try:
+                rule(self, event)
+            except OverBudgetError as error:
+                raise TraceError(str(error)) from None
 
     def learn(self, event: Event) -> None:
         """Take in what an event declares, without judging it."""
@@ -82,6 +88,16 @@ class Validator:
         self._names_pool(event)
         self._names_request(event)
 
+    def _ownership(self, event: events.Ownership) -> None:
+        pool = self._find(event.pool)
+        if pool.block_size > SMALL and self._extents:
+            self._extents.blocks(event, pool)
+
+    def _table(self, event: events.Table) -> None:
+        self._names_both(event)
+        if self._extents:
+            self._extents.table(event, event.start)
+
     def _access(self, event: events.Access) -> None:
         if event.pool not in self._pools or event.request not in self._requests:
             self._names_both(event)
@@ -93,6 +109,8 @@ class Validator:
             _check_dims(self._pools[event.pool], event.dims)
         if event.anonymous and event.request is not None:
             raise TraceError("an `anonymous` access cannot name a `request`")
+        if (event.start > SMALL or (event.length and type(event) is events.Write)) and self._extents:
+            self._extents.access(event, self._pools[event.pool])
 
     def _copy(self, event: events.Copy) -> None:
         source, target = self._find(event.src), self._find(event.dst)
@@ -112,6 +130,8 @@ class Validator:
             raise TraceError(f"a copy's pools differ in `width`: {source.width} and {target.width}")
         if event.dims is not None:
             _check_dims(target, event.dims)
+        if target.block_size > SMALL and self._extents:
+            self._extents.blocks(event, target)
 
     def _lookup(self, event: events.Lookup) -> None:
         self._names_request(event)
@@ -145,8 +165,9 @@ _RULES: dict[type[Event], Callable[[Validator, Any], None]] = {
     **dict.fromkeys(
         (events.Append, events.Rollback, events.Preempt, events.Finish), Validator._names_request
     ),
-    **dict.fromkeys((*events.Ownership.__subclasses__(), events.Evict), Validator._names_pool),
-    events.Table: Validator._names_both,
+    **dict.fromkeys(events.Ownership.__subclasses__(), Validator._ownership),
+    events.Evict: Validator._names_pool,
+    events.Table: Validator._table,
     events.Store: Validator._store,
 }
 

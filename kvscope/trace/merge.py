@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
 
 from msgspec.structs import replace
 
@@ -94,19 +95,31 @@ class _Rank:
 
 def _interleave(ranks: list[_Rank]) -> Iterator[Event]:
     sent: set[str | None] = {None}
-    while ranks := [rank for rank in ranks if rank.head]:
-        ready = [rank for rank in ranks if rank.awaited in sent]
-        if not ready:
-            waits = ", ".join(f"rank {rank.number} for {rank.awaited!r}" for rank in ranks)
-            raise TraceError(f"these logs are not of one run: each waits for another ({waits})")
-        rank = min(ready, key=lambda rank: rank.step)
-        step = rank.step
+    ready: list[tuple[int, int, _Rank]] = []
+    waiting: dict[str | None, list[_Rank]] = {}
+
+    def queue(rank: _Rank) -> None:
+        if rank.awaited not in sent:
+            waiting.setdefault(rank.awaited, []).append(rank)
+        elif rank.head:
+            heappush(ready, (rank.step, rank.number, rank))
+
+    for rank in ranks:
+        queue(rank)
+    while ready:
+        step, _, rank = heappop(ready)
         while rank.head and rank.step == step and rank.awaited in sent:
             for line in rank.renamer.rename(rank.head):
                 if isinstance(line, events.Record) and line.stream is None:
                     sent.add(line.event)
+                    for woken in waiting.pop(line.event, ()):
+                        queue(woken)
                 yield line
             rank.advance()
+        queue(rank)
+    if waiting:
+        waits = ", ".join([f"rank {rank.number} for {rank.awaited!r}" for rank in ranks if rank.head][:8])
+        raise TraceError(f"these logs are not of one run: each waits for another ({waits})")
 
 
 class _Once:
@@ -120,6 +133,8 @@ class _Once:
 
     def keep(self, line: Event) -> list[Event]:
         match line:
+            case events.Access():  # most of a log
+                pass
             case events.Request():
                 first = ("tokens", line.request) not in self._said
                 tokens = self._new_tokens(line)

@@ -15,6 +15,8 @@ _PRIVATE = {"stream", "launch", "id", "of", "node", "parent", "partial"}
 _POOLS = {"pool", "src", "dst"}
 _REQUESTS = {"request", "by"}
 _SLOTS = {"slots": "pool", "src_slots": "src", "dst_slots": "dst"}
+_RENAMED = {*_PRIVATE, *_POOLS, *_REQUESTS, *_SLOTS, "holder", "event", "nodes", "hits", "block", "blocks"}
+_NAMING = {kind: sorted(_RENAMED.intersection(kind.__struct_fields__)) for kind in events.OPS.values()}
 
 Block = tuple[str, int]
 
@@ -23,7 +25,10 @@ class Shared:
     """What all ranks' renamers have in common."""
 
     def __init__(self, surveys: Sequence[Survey]) -> None:
-        self.surveys = surveys
+        self.senders: dict[str, list[Survey]] = {}  # by the message's name
+        for survey in surveys:
+            for name in survey.sent.keys() - survey.on_streams:
+                self.senders.setdefault(name, []).append(survey)
         self.stores = shared_stores(surveys)
         self.clashes = clashing_requests(surveys)
         self.puts: dict[str, list[Block]] = {}  # by the put's event
@@ -67,10 +72,13 @@ class Renamer:
                 for own, (_, theirs) in zip(event.blocks, offered, strict=True):
                     self._adopted[event.pool, own] = theirs
                 event = events.Hold(**{field: getattr(event, field) for field in event.__struct_fields__})
-        fields: dict[str, Any] = {field: self._field(event, field) for field in event.__struct_fields__}
-        fields["rank"] = self.rank
-        line = type(event)(**fields)
-        return [line, *self._follow_puts(event, line)]
+        fields: dict[str, Any] = {
+            field: self._field(event, field, value)
+            for field in _NAMING[type(event)]
+            if (value := getattr(event, field)) is not None
+        }
+        line = replace(event, rank=self.rank, **fields)
+        return [line, *self._follow_puts(event, line)] if self._stores else [line]
 
     def _follow_puts(self, event: Event, line: Event) -> list[Event]:
         stores = self._stores
@@ -92,10 +100,7 @@ class Renamer:
             return [events.Hold(pool, [block], CACHE, **stamp) for pool, block in put]
         return []
 
-    def _field(self, event: Any, field: str) -> Any:
-        value = getattr(event, field)
-        if value is None:
-            return None
+    def _field(self, event: Any, field: str, value: Any) -> Any:
         if field in _PRIVATE:
             return self._private(value)
         if field in _POOLS:
@@ -129,7 +134,7 @@ class Renamer:
         return _numbered(name, self._sent[name], self.survey.sent[name])
 
     def _senders(self, name: str) -> list[Survey]:
-        return [log for log in self.shared.surveys if name in log.sent and name not in log.on_streams]
+        return self.shared.senders.get(name, [])
 
     def _block(self, pool: str, block: int) -> int:
         if (pool, block) in self._adopted:

@@ -1,6 +1,6 @@
 """A first pass over the logs to be merged: which names they share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -35,6 +35,8 @@ class Survey:
 
     def _take(self, event: events.Event) -> None:
         self.ranks.add(event.rank)
+        if isinstance(event, events.Access):  # most of a log
+            return
         match event:
             case events.Record(stream=None):
                 self.sent[event.event] += 1
@@ -95,9 +97,11 @@ def shared_stores(surveys: Sequence[Survey]) -> dict[tuple[Survey, str], Share]:
 
 def clashing_requests(surveys: Sequence[Survey]) -> set[str]:
     """The names whose lines in several logs cannot be told as one request's."""
-    clashes = set()
-    for name in {name for survey in surveys for name in survey.tokens}:
-        logs = [survey for survey in surveys if name in survey.tokens]
+    clashes, by_name = set(), defaultdict(list)
+    for survey in surveys:
+        for name in survey.tokens:
+            by_name[name].append(survey)
+    for name, logs in by_name.items():
         longest = max((survey.tokens[name] for survey in logs), key=len)
         # After one rank's rollback, a rank that is behind would be judged by the wrong tokens.
         if len(logs) > 1 and any(

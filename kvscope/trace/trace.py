@@ -69,6 +69,11 @@ class Trace:
         rules = [*self._ignored, *([ignore] if isinstance(ignore, str) else ignore)]
         return self._checker.report().ignoring(rules)
 
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The rules that `ignore` has been given."""
+        return tuple(self._ignored)
+
     def ignore(self, *rules: str) -> None:
         """From now on, set aside findings that match "kind" or "kind@file:line". They are still counted."""
         Report([], [], {}).ignoring(rules)  # a bad rule fails here, and not in every later check

@@ -104,7 +104,7 @@ def _prepare(
         shift = len(log) - cut_short - stop
     trace = whole if log is whole.log else Trace(log)
     if trace is not whole:
-        trace.ignore(*whole._ignored)
+        trace.ignore(*whole.ignored)
 
     if cursor is None and not selection:
         first = next(iter(trace.findings), None)

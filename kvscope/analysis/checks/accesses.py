@@ -15,6 +15,9 @@ from kvscope.analysis.tables import Tables
 from kvscope.analysis.words import count
 from kvscope.log.events import Access, Read, Write
 
+_PENDING_BYTES, _LOST_BYTES, _RUN_BYTES = 96, 256, 16
+_TICK_PIECES = 1024
+
 
 class Accesses:
     def __init__(self, ledger: Ledger, owners: Owners) -> None:
@@ -22,6 +25,7 @@ class Accesses:
         self.owners = owners
         self.pools = owners.pools
         self.chains = owners.chains
+        self.budget = ledger.budget
         self.tables = Tables()
         self.races = Races(ledger)
         self.contents = Contents(ledger)
@@ -46,6 +50,9 @@ class Accesses:
         origin = Origin(index, chain, start, stop - start, pool, part, event.id is not None)
         size, races, blank = pool.size, self.races, UNKNOWN if event.anonymous else PADDING
         cut = pieces.of_blocks if event.slots is None else pieces.of_slots
+        if chain and stop >= len(chain.labels):
+            ahead = stop - max(start, len(chain.labels) - 1)
+            self.budget.keep(_PENDING_BYTES * ahead, "positions written ahead of their tokens")
         for position, slot, length in cut(keys, start, stop, start, size):
             if slot == -1:
                 continue
@@ -68,7 +75,7 @@ class Accesses:
             fact = Fact(origin, number, position - low)
             facts = [None if event.anonymous else fact] * length
             shared = len(block.holders) > 1 and self._shared(block, request)
-            for shadow in block.shadows if part is pool.whole else block.select(part):
+            for shadow in block.select(part):
                 if shared and chain:
                     self.contents.shared_write(fact, chain, block, shadow, low, labels)
                 if cause := races.write(index, block, shadow, low, high) or fault:
@@ -96,14 +103,20 @@ class Accesses:
             run = self._runs[chain.name][key]
         except KeyError:
             run = self._runs.setdefault(chain.name, {})[key] = Run(self.races.lane, part, size, unit)
-        run.resume(index, keys, start, stop)
+        run.resume(index, event.at, keys, start, stop)
         low, high = run.low, run.high
         head = (
             self._read(index, chain, pool, part, cut(keys, start, min(low, stop), start, size), None)
             if start < low
             else ()
         )
+        if run.misreads:
+            self.contents.again(index, run.misreads)
         tail = self._read(index, chain, pool, part, cut(keys, high, stop, start, size), run)
+        if len(tail) > size:
+            kept = len(run.facts) + (len(tail) - (run.high - high)) * (event.id is not None)
+            self.budget.keep(_RUN_BYTES * max(kept - run.paid, 0), "the slots that reads stand for")
+            run.paid = max(run.paid, len(run.facts))
         if event.id is not None or event.digests is not None:
             seen = Sighting(
                 index, chain, pool, part, start, head, run.facts, run.base, low, high, tail, fault
@@ -124,9 +137,9 @@ class Accesses:
     ) -> tuple[Block | None, Cause | None]:
         """A slot's block (None in the sink or outside the pool), and what is wrong with naming it."""
         number = slot // pool.size
-        if not pool.contains(number):
+        block = pool.blocks.get(number) or pool.block(number)
+        if block is None and not pool.contains(number):
             return None, outside(self.ledger, (role, index), pool, number, slot, request, under)
-        block = pool.block(number)
         if block is None or block.holders or block.unclaimed:
             return block, None
         return block, self.owners.freed(role, index, block, slot, request, under)
@@ -145,6 +158,8 @@ class Accesses:
         else:
             keys, length = self.tables.blocks(event, pool.size), event.length or 0
             stop = start + length
+            if len(keys) > _TICK_PIECES:
+                self.budget.tick()
             room = len(keys) * pool.size - start % pool.size
             if room < length and length:
                 stop = start + max(room, 0)
@@ -152,6 +167,7 @@ class Accesses:
                 under = chain.lost.get(stop) if chain and isinstance(event, Read) else None
                 fault = uneven(self.ledger, (event.op, index), pool, event.request, "blocks", message, under)
                 if chain and isinstance(event, Write):
+                    self.budget.keep(_LOST_BYTES * pool.size, "writes that go astray")
                     chain.lost.update(
                         dict.fromkeys(range(stop, min(start + length, stop + pool.size)), fault)
                     )
@@ -180,6 +196,7 @@ class Accesses:
             stray = self.owners.stray(origin.index, block, slot, request, position)
         block, fault = self.admit("write", origin.index, pool, slot, request, stray)
         if cause := stray or fault:
+            self.budget.keep(_LOST_BYTES * length, "writes that go astray")
             for spoiled in range(position, position + length):
                 origin.suspect(spoiled, "foreign-read", cause)
                 if chain:
@@ -191,7 +208,8 @@ class Accesses:
     ) -> list[Fact | None]:
         """Check pieces of a read. Returns what each slot descends from, where its content is right."""
         seen: list[Fact | None] = []
-        size = pool.size
+        size, contents = pool.size, self.contents
+        misreads = contents.latest
         for position, slot, length in cut:
             number, low = divmod(slot, size)
             high, block, fault = low + length, pool.blocks.get(number), None
@@ -204,23 +222,27 @@ class Accesses:
                         self.contents.nowhere(index, chain, pool, slot, position, length)
                     seen += [None] * length
                     continue
-            shadows = block.shadows if part is pool.whole else block.select(part)
+            shadows = block.select(part)
             wanted = chain.between(position, position + length) if chain else ()
             facts = shadows[0].facts[low:high] if shadows else [None] * length
-            passed = fault is None
+            settled = fault is None  # whether reading it again would show just the same
+            misreads.clear()
             for shadow in shadows:
                 if race := self.races.read(index, block, shadow, low, high):
                     self.checksums.early[index, number] = race
-                    passed = False
+                    settled = False
                 if chain and shadow.labels[low:high] != wanted:
-                    for offset in self.contents.read(index, chain, block, shadow, low, position, wanted):
-                        facts[offset - low], passed = None, False
+                    undecided = len(contents.undecided)
+                    for offset in contents.read(index, chain, block, shadow, low, position, wanted):
+                        facts[offset - low] = None
+                    settled = settled and undecided == len(contents.undecided)
+                    self.budget.tick()
                 if shadow is not shadows[0]:
                     facts = _common(facts, shadow.facts[low:high])
             if fault:
                 suspect(facts, low, "corrupt-bytes", fault)
-            if length == size and passed and run and position == run.high:
-                run.extend(block, facts)
+            if length == size and settled and run and position == run.high:
+                run.extend(block, facts, misreads)
             seen += facts
         return seen
 

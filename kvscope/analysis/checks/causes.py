@@ -7,10 +7,13 @@ from msgspec.structs import replace
 from kvscope.analysis.checks.findings import Finding, merge
 from kvscope.analysis.checks.sites import Sites
 from kvscope.analysis.words import count, quoted
+from kvscope.log.budget import Budget
 from kvscope.log.events import Error
 
 Roles = Sequence[tuple[str, int]]
 """Events by index, each with its part in a finding."""
+
+_FINDING_BYTES = 2048
 
 
 class Cause:
@@ -29,8 +32,11 @@ class Cause:
 
 
 class Ledger:
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: Sites, budget: Budget) -> None:
         self.sites = sites
+        self.budget = budget
+        self.sources: Hashable = None
+        """Those of the latest violation. With its cause, they let it `repeat`."""
         self.now = -1
         """The index of the event being checked."""
         self._roots: dict[Cause, Finding | None] = {}  # with their snapshots, while those are current
@@ -54,17 +60,23 @@ class Ledger:
         It repeats an earlier one of the same kind and `flavour` whose `roles` have the same sources.
         `context` is shown too. `under` is a cause that explains it. `word` is called only if it is new.
         """
-        sources = tuple([self.sites.source(index) for _, index in (*roles, *context)])
+        self.budget.tick()
+        sources = self.sources = tuple([self.sites.source(index) for _, index in (*roles, *context)])
         cause = self._cause(kind, flavour, roles, sources[: len(roles)], under)
         occasion = roles[-1][1] if occasion is None else occasion
         if sources not in cause.variants:
+            self.budget.keep(_FINDING_BYTES, "so many findings")
             sites = [self.sites.site(role, index) for role, index in (*roles, *context)]
             cause.variants[sources] = replace(word(), kind=kind, index=self.now, sites=sites)
-        elif cause.counted[sources] != occasion:
-            cause.variants[sources].repeats += 1
-        cause.counted[sources] = occasion
-        self._roots[cause.root] = None
+            cause.counted[sources] = occasion
+        self.repeat(cause, sources, occasion)
         return cause
+
+    def repeat(self, cause: Cause, sources: Hashable, occasion: Hashable) -> None:
+        if cause.counted[sources] != occasion:
+            cause.variants[sources].repeats += 1
+            cause.counted[sources] = occasion
+        self._roots[cause.root] = None
 
     def error(self, index: int, event: Error) -> None:
         """Say how far each cause lies from the crash that people will come with."""

@@ -1,17 +1,20 @@
 """Whether a slot holds what it should: `foreign-read`, `unwritten-read`, and changes to shared blocks."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, Pending, differ, settle
 from kvscope.analysis.checks.phrases import content, held, holders
+from kvscope.analysis.checks.rereads import Misread
 from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
 from kvscope.analysis.checks.sites import who
 from kvscope.analysis.identities import differing_fields
 from kvscope.analysis.words import listing, numbered, positions, quoted
+
+_VERDICT_BYTES = 1024
 
 
 def lineage(fact: Fact) -> list[tuple[str, int]]:
@@ -55,7 +58,16 @@ class Contents:
         self.ledger = ledger
         self.undecided: dict[Slots, Label | None] = {}
         """Verdicts that await a token. A read's has the label that it wants."""
+        self.latest: list[Misread] = []
+        """What has been filed since a caller last emptied this."""
         self._misreads: dict[Hashable, Cause] = {}
+
+    def again(self, index: int, misreads: Iterable[Misread]) -> None:
+        """A read meets wrong content that it has met before, from the same line."""
+        for cause, sources, hit in misreads:
+            self.ledger.repeat(cause, sources, index)
+            if hit:
+                self._misreads[index, hit] = cause
 
     def read(
         self,
@@ -69,23 +81,28 @@ class Contents:
     ) -> list[int]:
         """Judge slot by slot, once the quick comparison has failed. Returns the offsets that did not pass."""
         labels, shift = shadow.labels, start - low
-        failed = []
+        failed: list[int] = []
         wrong: dict[Hashable, list[int]] = {}  # offsets that one sentence can describe
+        blamable = block.blames or chain.lost
         for offset, label in enumerate(wanted, low):
             if labels[offset] == label or labels[offset] is UNKNOWN:
                 continue
-            labels[offset] = settle(labels[offset])
             fact = shadow.facts[offset]
-            verdict = fact is None or _differs(labels[offset], fact, offset, label, chain, shift)
+            if fact is None or (type(label) is int and type(labels[offset]) is int):
+                verdict: bool | Future = True
+            else:
+                labels[offset] = settle(labels[offset])
+                verdict = _differs(labels[offset], fact, offset, label, chain, shift)
             if verdict is False:
                 continue
             failed.append(offset)
             if verdict is True:
-                source = fact and (fact.origin.chain, fact.shift, fact.copies)
-                wrong.setdefault((source, _blamed(chain, block, fact, offset, shift)), []).append(offset)
+                source, cause = fact and (fact.origin.chain, fact.shift, fact.copies), None
+                if blamable or (fact and fact.origin.suspects):
+                    cause = _blamed(chain, block, fact, offset, shift)
+                wrong.setdefault((source, cause), []).append(offset)
             else:
-                slots = Slots(index, chain, block, shadow, [offset], shift)
-                self.undecided[slots] = label
+                slots = self._defer(Slots(index, chain, block, shadow, [offset], shift), label)
                 self._when_differs(slots, label, partial(self._foreign, slots))
         for offsets in wrong.values():
             slots = Slots(index, chain, block, shadow, offsets, shift)
@@ -123,7 +140,7 @@ class Contents:
         for offset, label in enumerate(labels, low):
             if shadow.facts[offset] is not None and shadow.labels[offset] != label:
                 slots = Slots(fresh.origin.index, chain, block, shadow, [offset], fresh.shift)
-                self.undecided[slots] = None
+                self._defer(slots, None)
                 self._when_differs(slots, label, partial(self._changed, slots, fresh, holders(block)))
 
     def end(self) -> None:
@@ -134,6 +151,11 @@ class Contents:
                 self._foreign(
                     slots, ("beyond", f"The reader never had a token at position {slots.position}.")
                 )
+
+    def _defer(self, slots: Slots, wanted: Label | None) -> Slots:
+        self.ledger.budget.keep(_VERDICT_BYTES, "the verdicts that await a token")
+        self.undecided[slots] = wanted
+        return slots
 
     def _when_differs(self, slots: Slots, label: Label, file: Callable[[], None]) -> None:
         if slots not in self.undecided:
@@ -206,13 +228,15 @@ class Contents:
         same: list[Hashable] = [
             (chain, slots.block, offset, fact.origin.index if fact else tuple(slots.context))
         ]
-        if fact and fact.origin.chain is not chain:  # one false hit, however its blocks were filled
-            same.append((slots.index, fact.origin.chain, flavour))
+        hit = (fact.origin.chain, flavour) if fact and fact.origin.chain is not chain else None
+        if hit:  # one false hit, however its blocks were filled
+            same.append((slots.index, hit))
         under = _blamed(chain, slots.block, fact, offset, slots.shift)
         under = under or next(filter(None, map(self._misreads.get, same)), None)
         roles = [*roles, ("read", slots.index)]
         cause = self.ledger.file(kind, roles, word, context=context, flavour=flavour, under=under)
         self._misreads.update(dict.fromkeys(same, cause))
+        self.latest.append((cause, self.ledger.sources, hit))
 
 
 def _blamed(chain: Chain, block: Block, fact: Fact | None, offset: int, shift: int) -> Cause | None:

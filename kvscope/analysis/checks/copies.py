@@ -25,6 +25,8 @@ from kvscope.log.events import Copy
 KEPT_COPIES = 3
 """How many of a content's latest copies a finding shows."""
 
+_FREE_CARGO, _CARGO_BYTES = 1 << 17, 512  # it is let go when it lands, so only a vast one is paid for
+
 
 class Route(NamedTuple):
     """A part of the source. Its heads stay themselves, unless `heads` pairs its only one with another."""
@@ -57,11 +59,16 @@ class Copies:
         self.races.issue(index, event)
         fault = self._check_form(index, event, source, target)
         routes = self._routes(event, source, target)
+        budget = self.accesses.budget
         # All is read before anything lands, since the two sides may overlap.
         cargo: list[Cargo] = []
+        paid = 0
         for slot, target_slot, length in _pairs(event, source.size, target.size):
             self.accesses.slots += 2 * length
             cargo += self._lift(index, event, source, slot, target, target_slot, length, routes)
+            if len(cargo) > _FREE_CARGO:
+                budget.keep(_CARGO_BYTES * (len(cargo) - paid), "a copy of so many slots and heads")
+            paid = len(cargo)
         for block, low, part, labels, facts in cargo:
             if block.runs:
                 disturb(block)
@@ -153,6 +160,10 @@ def _heads(event: Copy, source: PoolShadow, target: PoolShadow) -> tuple[list[in
 
 def _pairs(event: Copy, source_size: int, target_size: int) -> Iterator[tuple[int, int, int]]:
     """First slots and lengths of the stretches that stay inside one block on both sides."""
+    if source_size == 1:
+        pairs = zip(event.src_slots, event.dst_slots, strict=False)
+        yield from [(slot, target_slot, 1) for slot, target_slot in pairs if slot != -1 != target_slot]
+        return
     paired = min(len(event.src_slots), len(event.dst_slots))
     for row, slot, length in of_slots(event.src_slots, 0, paired, 0, source_size):
         if slot != -1:

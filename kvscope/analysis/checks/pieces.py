@@ -6,8 +6,10 @@ Piece = tuple[int, int, int]
 
 def of_slots(slots: list[int], start: int, stop: int, base: int, size: int) -> list[Piece]:
     """Positions `start` up to `stop`, where `slots[0]` is that of position `base`."""
-    pieces = []
     row, end = start - base, stop - base
+    if size == 1 and -1 not in (listed := slots[row:end]):
+        return [(position, slot, 1) for position, slot in enumerate(listed, start)]
+    pieces = []
     while row < end:
         slot, length = slots[row], 1
         if slot == -1:
@@ -25,11 +27,16 @@ def of_slots(slots: list[int], start: int, stop: int, base: int, size: int) -> l
 
 def of_blocks(blocks: list[int], start: int, stop: int, base: int, size: int) -> list[Piece]:
     """Positions `start` up to `stop`, where `blocks[0]` holds position `base`."""
-    pieces = []
+    pieces: list[Piece] = []
     first = base // size
     while start < stop:
         block, offset = blocks[start // size - first], start % size
         length = size - offset if start + size - offset < stop else stop - start
-        pieces.append((start, -1 if block == -1 else block * size + offset, length))
+        if block != -1:
+            pieces.append((start, block * size + offset, length))
+        elif pieces and pieces[-1][1] == -1:
+            pieces[-1] = (pieces[-1][0], -1, pieces[-1][2] + length)
+        else:
+            pieces.append((start, -1, length))
         start += length
     return pieces

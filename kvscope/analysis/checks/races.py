@@ -6,17 +6,19 @@ from functools import partial
 from kvscope.analysis.checks.causes import Cause, Ledger
 from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.phrases import held
-from kvscope.analysis.checks.shadows import Block, Shadow, Stamps, suspect
+from kvscope.analysis.checks.shadows import Block, PoolShadow, Shadow, Stamps, suspect
 from kvscope.analysis.checks.sites import actor
 from kvscope.analysis.ordering import Clock, Ordering, lane_of
 from kvscope.analysis.words import quoted
 from kvscope.log.events import Access, Copy, Record, Sync, Wait
 
 
-def stamp(stamps: Stamps, lane: str, index: int, low: int, high: int, size: int) -> None:
+def stamp(stamps: Stamps, lane: str, index: int, low: int, high: int, pool: PoolShadow) -> None:
     row = stamps.get(lane)
     if row is None:
-        row = stamps[lane] = [-1] * (size + 1)
+        if stamps:  # a shadow's price covers its first
+            pool.budget.keep(128 + 8 * pool.size, "blocks that so many streams use")
+        row = stamps[lane] = [-1] * (pool.size + 1)
     if index >= row[-1]:
         row[low:high] = [index] * (high - low)
         row[-1] = index
@@ -52,6 +54,8 @@ class Races:
             waits = self._waits.setdefault(mark.lane if mark else None, {})
             waits[waiter] = (index, mark.index if mark else -1, event)
         self.ordering.apply(index, event)
+        if self.ordering.unpaid:
+            self.ordering.pay(self.ledger.budget)
 
     def issue(self, index: int, event: Access | Copy) -> None:
         """Begin an access."""
@@ -63,6 +67,8 @@ class Races:
         self._issuer = issuer
         self.lane = lane_of(*issuer)
         self._clock = self.ordering.issue(index, *issuer)
+        if self.ordering.unpaid:
+            self.ordering.pay(self.ledger.budget)
         if event.stream is not None:
             self.streams.add(event.stream)
 
@@ -71,7 +77,7 @@ class Races:
         for lane, row in shadow.writes.items():
             if row[-1] > clock.get(lane, -1):
                 cause = self._compare(index, "read", "write", lane, row, block, shadow, low, high) or cause
-        stamp(shadow.reads, self.lane, index, low, high, block.pool.size)
+        stamp(shadow.reads, self.lane, index, low, high, block.pool)
         return cause
 
     def write(self, index: int, block: Block, shadow: Shadow, low: int, high: int) -> Cause | None:
@@ -83,7 +89,7 @@ class Races:
         for lane, row in shadow.reads.items():
             if row[-1] > clock.get(lane, -1):
                 cause = self._compare(index, "write", "read", lane, row, block, shadow, low, high) or cause
-        stamp(shadow.writes, self.lane, index, low, high, block.pool.size)
+        stamp(shadow.writes, self.lane, index, low, high, block.pool)
         return cause
 
     def _compare(

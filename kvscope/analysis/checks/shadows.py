@@ -9,13 +9,18 @@ from msgspec import Struct
 
 from kvscope.analysis.checks.causes import Cause
 from kvscope.analysis.checks.labels import UNKNOWN, UNWRITTEN, Blank, Chain, Label
+from kvscope.analysis.tables import joined
 from kvscope.layouts import Layout
+from kvscope.log.budget import Budget
 from kvscope.log.events import Name, Pool
 
 if TYPE_CHECKING:
     from kvscope.analysis.checks.rereads import Run
 
 MISREADS = ("foreign-read", "unwritten-read")
+
+_BLOCK_BYTES, _SHADOW_BYTES, _SLOT_BYTES, _MEMBER_BYTES = 384, 640, 32, 64
+_PARTS = "so many ways to cut layers, heads and `dims`"
 
 
 class UndeclaredError(Exception):
@@ -28,6 +33,10 @@ class Part(NamedTuple):
     layers: frozenset[int]
     heads: frozenset[int]
     dims: frozenset[int]
+
+    @property
+    def bytes(self) -> int:
+        return _MEMBER_BYTES * (len(self.layers) + len(self.heads) + len(self.dims))
 
 
 class Origin(Struct):
@@ -97,28 +106,28 @@ def suspect(facts: Facts, low: int, kind: str, cause: Cause) -> None:
 class Partition:
     """A way to cut a pool's layers and heads. Blocks share these, so each cut is worked out once."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[Part], budget: Budget) -> None:
         self.parts = parts
+        self._budget = budget
         self._cuts: dict[Part, tuple[Partition, list[int], list[int]]] = {}
 
     def cut(self, by: Part) -> tuple[Partition, list[int], list[int]]:
         """The finer partition, the old part that each added one came from, and the parts inside `by`."""
         if by not in self._cuts:
             parts, parents, inside = list(self.parts), [], []
-            for number, (layers, heads, dims) in enumerate(self.parts):
-                both = Part(layers & by.layers, heads & by.heads, dims & by.dims)
-                if all(both):
-                    inside.append(number)
-                    parts[number] = both
-                    for rest in (
-                        Part(layers - both.layers, heads, dims),
-                        Part(both.layers, heads - both.heads, dims),
-                        Part(both.layers, both.heads, dims - both.dims),
-                    ):
-                        if all(rest):
-                            parts.append(rest)
-                            parents.append(number)
-            self._cuts[by] = (Partition(parts) if parents else self, parents, inside)
+            for number, part in enumerate(self.parts):
+                if any(map(frozenset.isdisjoint, part, by)):
+                    continue
+                inside.append(number)
+                self._budget.tick()
+                for axis, wanted in zip(Part._fields, by, strict=True):
+                    if not (own := getattr(part, axis)) <= wanted:
+                        self._budget.keep(_MEMBER_BYTES * (8 + len(own)), _PARTS)
+                        parts.append(part._replace(**{axis: own - wanted}))
+                        parents.append(number)
+                        parts[number] = part = part._replace(**{axis: own & wanted})
+            self._budget.keep(8 * len(parts) * bool(parents) + 32 * len(inside), _PARTS)
+            self._cuts[by] = (Partition(parts, self._budget) if parents else self, parents, inside)
         return self._cuts[by]
 
 
@@ -135,6 +144,7 @@ class Block:
     __slots__ = ("blames", "freed", "holders", "number", "partition", "pool", "runs", "shadows", "taken")
 
     def __init__(self, pool: PoolShadow, number: int) -> None:
+        pool.budget.keep(_BLOCK_BYTES + pool.shadow_bytes, "the blocks in use")
         self.pool = pool
         self.number = number
         self.holders: dict[str, list[int]] = {}  # the event behind each of a holder's references
@@ -154,22 +164,30 @@ class Block:
 
     def select(self, part: Part) -> list[Shadow]:
         """The shadows of exactly these layers and heads."""
-        if part is self.pool.whole:
+        pool = self.pool
+        if len(self.shadows) > 8:  # one line may name any number of these
+            pool.budget.tick()
+        if part is pool.whole:
             return self.shadows
         self.partition, parents, inside = self.partition.cut(part)
         if parents:
+            rows = max(len(self.shadows[n].writes) + len(self.shadows[n].reads) for n in parents)
+            each = pool.shadow_bytes * max(1, rows // 4)
+            pool.budget.keep(len(parents) * each, "blocks that are used a layer or a head at a time")
             self.shadows = self.shadows + [self.shadows[parent].clone() for parent in parents]
         return [self.shadows[number] for number in inside]
 
     def parts(self, part: Part) -> list[tuple[Part, Shadow]]:
         """As `select`, each with its own layers and heads."""
         shadows = self.select(part)
+        if part is self.pool.whole:
+            return list(zip(self.partition.parts, shadows, strict=True))
         parts = [self.partition.parts[number] for number in self.partition.cut(part)[2]]
         return list(zip(parts, shadows, strict=False))
 
     def reset(self, index: int, content: Blank) -> None:
         self.taken = index
-        for shadow in self.shadows:
+        for shadow in self.select(self.pool.whole):
             shadow.labels = [content] * self.pool.size
             if any(shadow.facts):
                 shadow.former, shadow.facts = shadow.facts, [None] * self.pool.size
@@ -191,15 +209,18 @@ class Block:
 
 
 class PoolShadow:
-    def __init__(self, event: Pool) -> None:
+    def __init__(self, event: Pool, budget: Budget) -> None:
         self.event = event
+        self.budget = budget
+        self.shadow_bytes = _SHADOW_BYTES + _SLOT_BYTES * event.block_size
         self.name = event.pool
         self.size = event.block_size
         self.sink = frozenset(event.sink)
         self.dtype = event.layout.dtype if isinstance(event.layout, Layout) else None
         self.whole = Part(frozenset(event.layers), frozenset(event.heads), frozenset(range(event.width)))
+        budget.keep(self.whole.bytes, "so many pools of this `width`")
         self.blank = UNKNOWN if event.filled else UNWRITTEN
-        self.partition = Partition([self.whole])
+        self.partition = Partition([self.whole], budget)
         self.blocks: dict[int, Block] = {}  # never the sink's
         self._parts: dict[tuple[object, ...], Part] = {}
 
@@ -208,9 +229,10 @@ class PoolShadow:
 
     def block(self, number: int) -> Block | None:
         """None for the sink, and outside the pool."""
-        if number not in self.blocks and self.contains(number) and number not in self.sink:
-            self.blocks[number] = Block(self, number)
-        return self.blocks.get(number)
+        block = self.blocks.get(number)
+        if block is None and 0 <= number < self.event.blocks and number not in self.sink:
+            block = self.blocks[number] = Block(self, number)
+        return block
 
     def part(
         self,
@@ -223,12 +245,14 @@ class PoolShadow:
             return self.whole
         key = (None if layers is None else tuple(layers), tuple(heads or ()), tuple(dims or ()))
         if key not in self._parts:
+            spans = dims and joined(dims)
             part = Part(
                 self.whole.layers if layers is None else frozenset(layers),
                 frozenset(heads) if heads else self.whole.heads,
-                frozenset().union(*(range(*span) for span in dims)) if dims else self.whole.dims,
+                frozenset().union(*spans) if spans else self.whole.dims,
             )
             if not all(map(frozenset.issubset, part, self.whole)):
                 raise UndeclaredError
+            self.budget.keep(part.bytes if dims else _MEMBER_BYTES * 16, _PARTS)
             self._parts[key] = self.whole if part == self.whole else part
         return self._parts[key]

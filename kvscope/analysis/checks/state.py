@@ -12,7 +12,10 @@ from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.ownership import Owners
 from kvscope.analysis.checks.shadows import PoolShadow, UndeclaredError
 from kvscope.analysis.checks.sites import Sites
+from kvscope.analysis.words import listing
 from kvscope.log import events as ev
+from kvscope.log.budget import OverBudgetError
+from kvscope.log.chunks import TraceError
 from kvscope.log.store import EventLog
 
 
@@ -33,7 +36,8 @@ class State:
         self.pools: dict[str, PoolShadow] = Declared()
         self.chains: dict[str, Chain] = Declared()
         self.unsupplied: set[Chain] = set()  # requests with positions accessed ahead of their tokens
-        self.ledger = Ledger(Sites(log))
+        self.budget = log.budget()
+        self.ledger = Ledger(Sites(log), self.budget)
         self.owners = Owners(self.ledger, self.pools, self.chains)
         self.evictions = Evictions(self.ledger, self.pools)
         self.accesses = Accesses(self.ledger, self.owners)
@@ -42,14 +46,21 @@ class State:
 
     def advance(self, stop: int) -> None:
         """Check the events up to `stop`."""
-        handlers, ledger = self._handlers(), self.ledger
+        handlers, ledger, tick = self._handlers(), self.ledger, self.budget.tick
+        self.budget.start()
         for index, event in enumerate(self.log.between(self.events, stop), self.events):
             if handler := handlers.get(type(event)):
                 ledger.now = index
                 try:
                     handler(index, event)
+                    if not index & 7:
+                        tick()
                 except UndeclaredError:
                     self.skipped += 1
+                except OverBudgetError as error:
+                    kinds = sorted({finding.kind for finding in ledger.findings()})
+                    found = f". The check had found: {listing(kinds, len(kinds))}" * bool(kinds)
+                    raise TraceError(f"{self.log.place(index)}: {error}{found}") from None
         self.events = stop
 
     def _handlers(self) -> dict[type[ev.Event], Callable[[int, Any], None]]:
@@ -80,7 +91,7 @@ class State:
         self.accesses.tables.apply(event)
 
     def _pool(self, index: int, event: ev.Pool) -> None:
-        self.pools[event.pool] = PoolShadow(event)
+        self.pools[event.pool] = PoolShadow(event, self.budget)
         self.ledger.sites.block_sizes[event.pool] = event.block_size
 
     def _request(self, index: int, event: ev.Request) -> None:
