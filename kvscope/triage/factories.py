@@ -95,8 +95,9 @@ class Factory:
                 reorder(engine, **late)
             yield engine
         finally:
-            with suppress(Exception, Stuck), time_limit(CLOSING):
-                engine.close()
+            if not getattr(engine, "closed", False):
+                with suppress(Exception, Stuck), time_limit(CLOSING):
+                    engine.close()
             if isinstance(engine, Engine) and engine.parts.storage:  # a close that fails leaves its thread
                 engine.parts.storage.access.link.close()
 

@@ -2,8 +2,9 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 import msgspec
 import torch
@@ -45,18 +46,30 @@ def reorder(engine: Engine, **order: int | str | None) -> None:
 
 
 @contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Raise `Stuck` in a block that takes longer. It ends a loop in Python, and not a call that blocks."""
-    # A signal would work only in the main thread, and not on Windows.
-    thread, interrupt = ctypes.c_ulong(threading.get_ident()), ctypes.pythonapi.PyThreadState_SetAsyncExc
-    timer = threading.Timer(seconds, interrupt, (thread, ctypes.py_object(Stuck)))
-    timer.daemon = True
-    timer.start()
+def time_limit(seconds: float) -> Iterator[Callable[[], None]]:
+    """Raise `Stuck` in a block that takes longer. It ends a loop in Python, and not a call that blocks.
+
+    It gives a function that starts the time anew.
+    """
+    thread, done, started = ctypes.c_ulong(threading.get_ident()), threading.Event(), [monotonic()]
+
+    def watch() -> None:
+        while (left := started[0] + seconds - monotonic()) > 0:
+            if done.wait(left):
+                return
+        # A signal would work only in the main thread, and not on Windows.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stuck))
+
+    def renew() -> None:
+        started[0] = monotonic()
+
+    watcher = threading.Thread(target=watch, name="kvscope-time-limit", daemon=True)
+    watcher.start()
     try:
-        yield
+        yield renew
     finally:
-        timer.cancel()
-        timer.join()
+        done.set()
+        watcher.join()
 
 
 def _drain(engine: Engine) -> None:

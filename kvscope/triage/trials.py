@@ -98,18 +98,22 @@ class _Player:
     def play(self) -> BaseException | None:
         """Returns what ended the run early, if anything did."""
         try:
-            for request in self.workload.requests:
-                if request.handed:
-                    with self._offering(self.prefill, request) as options:
-                        name, prompt = request.name, list(request.prompt)
-                        (self.tickets[name],) = self.prefill.hand_off(prompt, names=[name], **options)
-            for action in self.workload.actions:
-                self._do(action)
-            self._call(self.engine.close)
-            self._call(self.prefill.close)
+            with time_limit(self.timeout) as self._renew:
+                for request in self.workload.requests:
+                    if request.handed:
+                        self._hand_off(request)
+                for action in self.workload.actions:
+                    self._do(action)
+                self._call(self.engine.close)
+                self._call(self.prefill.close)
         except (Exception, Stuck) as error:
             return error
         return None
+
+    def _hand_off(self, request: Submit) -> None:
+        with self._offering(self.prefill, request) as options:
+            name, prompt = request.name, list(request.prompt)
+            (self.tickets[name],) = self.prefill.hand_off(prompt, names=[name], **options)
 
     def _do(self, action: Action) -> None:
         engine, budget = self.engine, self.workload.step_budget
@@ -138,16 +142,16 @@ class _Player:
                 poison(engine)
 
     def _call(self, method: Callable[..., object], *arguments: object) -> None:
-        with time_limit(self.timeout):
-            method(*arguments)
+        self._renew()
+        method(*arguments)
 
     @contextmanager
     def _offering(self, engine: Engine, request: Submit) -> Iterator[dict[str, Any]]:
         identity = self.identity | ({"salt": request.salt} if request.salt else {})
         before = len(engine.trace)
+        self._renew()
         try:
-            with time_limit(self.timeout):
-                yield request.sampling | ({"identity": identity} if identity else {})
+            yield request.sampling | ({"identity": identity} if identity else {})
         except ValueError:
             if len(engine.trace) == before:  # a proper refusal leaves no mark
                 self.refused = request
