@@ -175,7 +175,7 @@ BASICS = [
             _shop("one regular, in blocks of 2", "bob alice bob carol dave bob erin frank bob", 18, 2),
             _shop("a device too small to keep anyone", "alice bob alice bob carol", 6),
         ],
-        [goals.regulars_stay, goals.most_reuse],
+        [goals.regulars_stay],
         {"error": "Return a list of exactly count idle nodes, even if that means a regular's."},
         may_borrow=True,
     ),

@@ -26,10 +26,10 @@ def prompt(name: str, secret: str, system: str = "") -> str:
 
 
 def board(trace: Trace, *panes: str, step: int | None = None) -> "Debugger":
-    """A view with only these panes: at the end of `step`, or else at the first finding."""
+    """A view of these panes, or of all: at the end of `step`, or else at the first finding."""
     from kvscope.widgets.debugger import debug
 
-    view = debug(trace, panes=list(panes))
+    view = debug(trace, panes=panes or None)
     if step is not None:
         later = (index for index, event in trace.events("step") if (event.step or 0) > step)
         view.cursor = next(later, len(trace)) - 1

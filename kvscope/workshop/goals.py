@@ -50,15 +50,22 @@ def full_reuse(run: Trace, reference: Trace) -> str | None:
     return None
 
 
-def most_reuse(run: Trace, reference: Trace) -> str | None:
-    """For where right answers differ a little in what stays cached."""
-    got, wanted = reused(run).total(), reused(reference).total()
-    if got >= 0.8 * wanted:
-        return None
-    return (
-        f"The replies are right, but only {got} tokens were reused, against {wanted} in the correct engine. "
-        "Switching a cache off hides its bugs, and throws away what it saves."
-    )
+def storage_in_use(run: Trace, reference: Trace) -> str | None:
+    """Stages that do nothing agree too. Right answers differ in the details, so half as much will do."""
+
+    def use(trace: Trace) -> dict[str, int]:
+        writes = (one.value for one in every(trace, events.Decide) if one.what == "writes consumed")
+        hits = (n for one in every(trace, events.Lookup) for pool, n in one.hits.items() if "storage" in pool)
+        return {"writes were counted as done": sum(writes), "tokens came from storage": sum(hits)}
+
+    got = use(run)
+    for what, wanted in use(reference).items():
+        if 2 * got[what] < wanted:
+            return (
+                f"The stages agree, but only {got[what]} {what}, against {wanted} in the correct engine. "
+                "Switching a cache off hides its bugs, and throws away what it saves."
+            )
+    return None
 
 
 def no_stalls(run: Trace, reference: Trace) -> str | None:
@@ -115,7 +122,7 @@ def regulars_stay(run: Trace, reference: Trace) -> str | None:
         wanted, got = (len(prompt) - 1) // size * size, lookup.hits.get("device", 0)
         if seen[prompt] >= 2 and got < wanted:
             return (
-                f"The replies are right, but at step {lookup.step} the regular {lookup.request} found only "
+                f"The replies are right, but at step {lookup.step} the regular {lookup.request} found "
                 f"{got} of {wanted} tokens on the device. The rest had made room for passers-by."
             )
         seen[prompt] += 1

@@ -16,8 +16,10 @@ from typing import Any
 
 __kvscope_plumbing__ = True
 
-LINES, CALL_COST, SECONDS = 400_000, 40, 30
-"""What a class may spend on one run. A right solution needs under a tenth of it."""
+TICKS, CALLS = 2_000_000, 1_000
+"""What a class may use in one run: instructions of its own, and calls from the engine."""
+SECONDS = 20
+"""The longest that one call may take."""
 
 
 class PartError(Exception):
@@ -30,47 +32,57 @@ class _Spent(BaseException):
 
 class _Watch:
     def __init__(self, methods: Iterable[FunctionType]) -> None:
-        self.sources = {m.__code__.co_filename: linecache.getlines(m.__code__.co_filename) for m in methods}
-        self.left = LINES
+        # By the method's name: a class that is sent to another process loses the name of its cell.
+        self.sources = {one.__name__: linecache.getlines(one.__code__.co_filename) for one in methods}
+        self.ticks, self.calls = TICKS, CALLS
         self.deadline: float | None = None
 
     def wrap(self, method: FunctionType) -> Callable[..., Any]:
+        def enter(frame: FrameType, *_: object) -> Any:
+            if frame.f_globals is not method.__globals__:
+                return None
+            frame.f_trace_opcodes = True  # `while True: pass` never begins a new line
+            return self._tick
+
         @wraps(method)
         def watched(*args: Any, **options: Any) -> Any:
-            def enter(frame: FrameType, *_: object) -> Any:
-                return self._tick if frame.f_globals is method.__globals__ else None
-
-            self.left -= CALL_COST  # the loop may be the engine's, which keeps asking and gets nowhere
-            self.deadline = self.deadline or monotonic() + SECONDS
-            previous = sys.gettrace()
+            name = method.__name__
+            if self.deadline is not None:  # one of its methods calls another
+                return method(*args, **options)
+            self.calls -= 1
+            if self.calls < 0:
+                raise PartError(
+                    f"Your {name} never let the run finish: the engine asked it again and again, and got no "
+                    "further. Does it refuse something that it should allow?"
+                )
+            previous, self.deadline = sys.gettrace(), monotonic() + SECONDS
             sys.settrace(enter)
             try:
                 return method(*args, **options)
             except PartError:
                 raise
             except _Spent as error:
-                raise PartError(
-                    f"Your {method.__name__} never let the run finish, and was stopped{self._line(error)}. "
-                    "Does it loop for ever, or give an answer that makes the engine ask again and again?"
-                ) from None
+                stopped = f"was stopped{self._line(error, method)}. Is that an endless loop?"
+                raise PartError(f"Your {name} never let the run finish, and {stopped}") from None
             except (Exception, SystemExit) as error:
                 raised = f"{type(error).__name__}: {error}".removesuffix(": ")
-                raise PartError(f"Your {method.__name__} failed{self._line(error)}, with {raised}") from None
+                raise PartError(f"Your {name} failed{self._line(error, method)}, with {raised}") from None
             finally:
                 sys.settrace(previous)
+                self.deadline = None
 
         return watched
 
     def _tick(self, *_: object) -> Any:
-        self.left -= 1
-        if self.left < 0 or monotonic() > (self.deadline or 0):
+        self.ticks -= 1
+        if self.ticks < 0 or (self.deadline and monotonic() > self.deadline):
             raise _Spent
         return self._tick
 
-    def _line(self, error: BaseException) -> str:
+    def _line(self, error: BaseException, method: FunctionType) -> str:
         for frame, number in reversed(list(walk_tb(error.__traceback__))):
-            if (lines := self.sources.get(frame.f_code.co_filename)) is not None:
-                text = "".join(lines[number - 1 : number]).strip()
+            if frame.f_globals is method.__globals__ and frame.f_code.co_name in self.sources:
+                text = "".join(self.sources[frame.f_code.co_name][number - 1 : number]).strip()
                 return f" at line {number}" + (f" ({text})" if text else "")
         return ""
 

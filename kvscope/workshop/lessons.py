@@ -92,7 +92,7 @@ class Lesson:
             if failure is not None:
                 footer = f"Run {number} of {len(self.trials)}: {trial.about}."
                 if self.trace is not None:
-                    footer += " To step through it, run kvscope.debug(lesson.trace) in a new cell."
+                    footer += " To step through it, run workshop.board(lesson.trace) in a new cell."
                 evidence = "\n\n".join(filter(None, (failure.evidence, _excerpt(printed.getvalue()))))
                 return replace(failure, evidence=evidence, footer=footer)
         runs = count(len(self.trials), "run")
@@ -109,12 +109,14 @@ class Lesson:
         except Exception as error:
             return Verdict(False, "Not yet: the engine could not run.", str(error))
         raised = next((error.message for error in every(trace, events.Error)), "")
-        if raised.startswith(PartError.__name__):
-            return Verdict(False, "Not yet: your code stopped the run.", raised.partition(": ")[2])
-        if trace.findings:
+        own = raised.partition(": ")[2] if raised.startswith(PartError.__name__) else ""
+        if trace.findings:  # it came first, so it may be why the student's line raised
             finding = trace.findings[0]
+            evidence = f"{finding}\n\n{own}".strip()
             headline = f"Not yet: kvscope reports {finding.kind}."
-            return Verdict(False, headline, self.advice.get(finding.kind, ""), str(finding))
+            return Verdict(False, headline, self.advice.get(finding.kind, ""), evidence)
+        if own:
+            return Verdict(False, "Not yet: your code stopped the run.", own)
         if raised:
             return Verdict(
                 False, "Not yet: the engine raised an error.", self.advice.get("error", ""), raised

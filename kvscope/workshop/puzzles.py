@@ -113,6 +113,15 @@ def _padded(about: str, prompts: Prompts, **options: Any) -> list[Trial]:
     ]
 
 
+# Carol pushes bob's blocks out, and in the same step he matches one of them in part.
+_SOURCE_IN_FLIGHT = Trial(
+    "a partial match with a block that has only just left for the host",
+    {
+        **visits(["alice", "bob", "alice", "carol"]),
+        "bob-2": "I am bob. My secret is blue owl. Tell me my secret.",
+    },
+    {"block_size": 4, "device_blocks": 11, "host_blocks": 32, "delay": "offload", "alone": 3},
+)
 _stages = _Stages()
 _UNORDERED = (
     "Nothing orders the two accesses below. Which stream has to wait, and on account of which blocks?"
@@ -139,10 +148,11 @@ PUZZLES = [
         ["copy_on_write"],
         [
             *orders("the four requests above", _PARTIAL.prompts, _PARTIAL.options),
+            _SOURCE_IN_FLIGHT,
             *_crowds(range(2), block_size=4, device_blocks=9, host_blocks=12, max_batch=2),
         ],
         [goals.no_stalls, goals.full_reuse],
-        {"race": _UNORDERED, "foreign-read": "The request counts on the matched tokens being copied."},
+        {"race": _UNORDERED, "unwritten-read": "The request counts on the matched tokens being copied."},
         broken=_PARTIAL.variant("compute-waits-only").parts,
     ),
     Puzzle(
@@ -196,7 +206,7 @@ PUZZLES = [
             )
             for seed in range(3)
         ],
-        [goals.most_reuse],
+        [goals.storage_in_use],
         {
             "rank-divergence": "The stages still decide something from what only one of them has seen. "
             "The decision's name is in the first line below.",

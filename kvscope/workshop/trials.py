@@ -16,9 +16,13 @@ Prompts = Mapping[str, str]
 
 
 def serve(prompts: Prompts, options: dict[str, Any]) -> Trace:
+    """All arrive at once, but for the first `alone`, each of which is served before the next comes."""
+    alone = options.pop("alone", 0)
     engine = Engine(**options)
-    for name, prompt in prompts.items():
+    for number, (name, prompt) in enumerate(prompts.items()):
         engine.submit(prompt, name=name, max_tokens=7)
+        if number < alone:
+            engine.run()
     return run_to_end(engine)
 
 

@@ -39,4 +39,4 @@ class Verdict:
         body = "".join(form.format(escape(text)) for form, text in parts.items() if text)
         style = f"border-left:4px solid {colour};background:{colour}1f;padding:8px 12px;line-height:1.45"
         # The other classes keep MathJax from reading dollar signs as mathematics.
-        return f'<div class="kv-verdict tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'
+        return f'<div class="workshop-verdict tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'
