@@ -16,6 +16,8 @@ from sglang.srt.server_args import ServerArgs
 from sglang_setup import WORKLOAD, sample
 
 import kvscope
+from kvscope.adapters.recording import Recording
+from kvscope.adapters.sglang import install
 
 IMAGES = [{"media_identity": MediaPrefixIdentity(((20, bytes([n]) * 32),))} for n in range(2)]
 
@@ -174,8 +176,7 @@ def reset(user):
     user.cache.reset()
 
 
-def rank(user, number, drifts):
-    user.recording.rank = number
+def rank(user, drifts):
     for n in range(6):
         if drifts and n == 3:
             user.cache.evict(EvictParams(512))
@@ -203,7 +204,7 @@ def scenarios(folder):
                 yield name, user.result()
         for number in range(3):
             user = User(kind, 16).attach(path(name := f"rank-{kind}-{number}"), key=bytes(16))
-            yield name, rank(user, number, drifts=number == 2)
+            yield name, rank(user, drifts=number == 2)
 
     yield "prompts", workload(User("rust", 16).attach(path("prompts"), prompts=True))
     yield "last-steps", workload(User("rust", 16).attach(path("last-steps"), last_steps=5))
@@ -214,3 +215,10 @@ def scenarios(folder):
         kvscope.attach(RadixCache.create_simulated())
     except ValueError as error:
         yield "refused", {"error": str(error)}
+
+    recordings = []
+    install(lambda: recordings.append(Recording(path(f"installed-{len(recordings)}"))) or recordings[-1])
+    RadixCache.create_simulated()
+    result = workload(User("rust", 16))
+    recordings[0].close()
+    yield "installed-0", {**result, "recordings": len(recordings)}

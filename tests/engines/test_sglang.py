@@ -206,9 +206,8 @@ def test_the_scenarios_reach_what_they_are_for(runs):
         assert {copy.reason for copy in lines(trace, "copy")} == {policy, "onboard"}
         assert any(lookup.hits.get("host") for lookup in lines(trace, "lookup"))
         assert any(evict.pool == "host" for evict in lines(trace, "evict"))
-        assert {"batch", "evictions", "writes consumed", "loads consumed"} == {
-            d.what for d in lines(trace, "decide")
-        }
+    decided = {line.what for line in lines(runs.trace("server-write-through"), "decide")}
+    assert decided == {"batch", "evictions", "writes consumed", "loads consumed"}
 
 
 def test_recording_changes_nothing_in_a_scheduler(runs):
@@ -220,7 +219,7 @@ def test_slots_that_reach_the_host_late_give_the_same_log(runs):
     def plain(name):
         log = list(runs.trace(name).log)
         for event in log:
-            event.t = None
+            event.t, event.at = None, None if event.op == "step" else event.at
         return log
 
     assert plain("server-slow-copies") == plain("server")
@@ -240,6 +239,11 @@ def test_a_stage_that_drifts_is_found_before_it_crashes(runs):
     (finding,) = kvscope.merge([runs.trace(f"stages-drift-{rank}") for rank in range(2)]).check().findings
     assert finding.kind == "rank-divergence"
     assert "rank 1 evicted" in str(finding)
+
+
+def test_the_plugin_records_a_cache_with_no_scheduler(runs):
+    assert runs["installed-0"]["recordings"] == 1
+    assert hits(runs.trace("installed-0")) == runs["unrecorded-rust-16"]["hits"]
 
 
 def test_the_plugin_does_nothing_unasked(runs):

@@ -37,7 +37,7 @@ class Batches:
         hook(scheduler, "get_next_batch_to_run", before=self._planning)
         hook(scheduler, "run_batch", before=self._running)
         hook(scheduler, "process_batch_result", after=self._processed)
-        hook(scheduler, "on_idle", before=self.backlog.drain)
+        hook(scheduler, "on_idle", before=lambda *args, **kwargs: self.backlog.drain())
         hook(cache.cache, "checkpoint", before=self._checkpointing, after=self._checkpointed)
         hook(cache.cache, "on_release", before=self._releasing)
         hook(retirer, "retract", before=self._retracting)
