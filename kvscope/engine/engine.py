@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from kvscope import live
 from kvscope.engine.assembly import Parts, choose_device, resolve_parts
 from kvscope.engine.intake import Intake, Prompt, as_batch
 from kvscope.engine.interrupts import uninterrupted
-from kvscope.engine.models import Model, load_model
+from kvscope.engine.models import Llama, Model, load_model
 from kvscope.engine.request import Request
 from kvscope.engine.settings import Settings, parse
 from kvscope.engine.storage import handoff
@@ -68,7 +69,8 @@ class Engine:
         recipe["parts"] = [
             f"{new.__module__}.{new.__qualname__}" for old, new in classes.items() if new is not old
         ]
-        self.recorder.emit(events.Config("kvscope", recipe, self.parts.streams.backend.clock, public=True))
+        clock, machine = self.parts.streams.backend.clock, _machine(self.device)
+        self.recorder.emit(events.Config("kvscope", recipe, clock, public=True, machine=machine))
         live.announce(self)
 
     @property
@@ -149,7 +151,7 @@ class Engine:
         """Stop a request, or the one of that name. One that has finished is left as it is."""
         with self._operation():
             if not self._has_finished(request):
-                self.parts.scheduler.finish(self._unfinished(request), "abort")
+                self._finish(self._unfinished(request), "abort")
 
     def values(
         self, request: Request | str | None = None, *, block: int | None = None, pool: str = "device"
@@ -170,7 +172,7 @@ class Engine:
         with self._operation():
             if not self.closed:
                 for request in self.requests:
-                    self.parts.scheduler.finish(request, "abort")
+                    self._finish(request, "abort")
                 for stream in STREAMS:
                     self.parts.streams.sync(stream)
                 if self.parts.storage:
@@ -206,22 +208,33 @@ class Engine:
             request.computed = stop
             parts.manager.store(request)
 
-        # A chunk that stops short of its prompt's end has no next token yet.
-        sampled = [
-            (r, token) for (r, _, stop), token in zip(batch, result(), strict=True) if stop == len(r.sequence)
-        ]
-        self._intake.describe([token for _, token in sampled])
-        self.recorder.emit(*[events.Append(request.name, [token]) for request, token in sampled])
-        for request, token in sampled:
-            self._extend(request, token)
-        return [request for request, _ in sampled if request.finished]
+        tokens = result()
+        for request, _, _ in batch:
+            parts.runner.shadow.recheck(request, replaced=True)
+        whole = type(self.model.network) is Llama  # of a pipeline's stages, only the last has logits
+        logits = parts.runner.sampled_logits.tolist() if whole else [None] * len(batch)
+        sampled = {
+            request: events.Append(request.name, [token], some)
+            for (request, _, stop), token, some in zip(batch, tokens, logits, strict=True)
+            if stop == len(request.sequence)  # a chunk that stops short of its prompt's end has no next token
+        }
+        self._intake.describe([event.tokens[0] for event in sampled.values()])
+        self.recorder.emit(*sampled.values())
+        for request, event in sampled.items():
+            self._extend(request, event.tokens[0])
+        return [request for request in sampled if request.finished]
 
     def _extend(self, request: Request, token: int) -> None:
         request.sequence.append(token)
         if token in self.model.stop_tokens and not request.sampling.ignore_eos:
-            self.parts.scheduler.finish(request, "stop")
+            self._finish(request, "stop")
         elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
-            self.parts.scheduler.finish(request, "length")
+            self._finish(request, "length")
+
+    def _finish(self, request: Request, reason: str) -> None:
+        if not self._failure:
+            self.parts.runner.shadow.recheck(request)
+        self.parts.scheduler.finish(request, reason)
 
     def _names(self, names: Sequence[str] | None, prompts: int) -> Sequence[str | None]:
         if names is not None and (isinstance(names, str) or len(names) != prompts):
@@ -265,3 +278,10 @@ class Engine:
                 yield
         finally:
             live.announce(self)
+
+
+def _machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    cpu = f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{cpu}, torch {torch.__version__}, threads: {torch.get_num_threads()}"

@@ -48,6 +48,7 @@ class Runner:
         self.streams = cache.streams
         self.shadow = ByteShadow(cache)
         self.graphs: dict[int, Graph] = {}
+        self.sampled_logits = torch.empty(0)  # a few for each sequence of the latest step
 
     def launch(self, batch: list[Chunk]) -> Callable[[], list[int]]:
         """Issue a step. The result waits for it, and gives each sequence's next token."""
@@ -58,10 +59,10 @@ class Runner:
             self.wait_for_copies(reads, writes)
             launch, names = self.streams.new_launch(), [chunk.request.name for chunk in batch]
             plan, logits, thunks = self._prepare(batch, names, launch)
-            tokens = sample(logits, batch, self.streams, thunks)
+            tokens, self.sampled_logits = sample(logits, batch, self.streams, thunks)
             accesses = self.cache.accesses(plan, names, launch)
             covered = inherited if self.settings.digests else {}
-            digests = [self.shadow.cover(accesses, spans, thunks, pool) for pool, spans in covered.items()]
+            digests = [self.shadow.cover(accesses, new, thunks, pool, batch) for pool, new in covered.items()]
             self.cache.recorder.emit(*accesses)
             self.streams.launch(COMPUTE, thunks, launch)
             # Reads need no fence: the host waits for this step before it reuses any block.

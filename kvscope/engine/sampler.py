@@ -9,13 +9,20 @@ from kvscope.engine.request import Chunk
 from kvscope.engine.streams import Streams
 from kvscope.kernels.launch import Thunk
 
+PROBES = 6
+"""Besides the two largest, the logits of this many evenly spaced tokens go into the trace."""
+
 
 def sample(
     logits: torch.Tensor, batch: list[Chunk], streams: Streams, thunks: list[Thunk]
-) -> Callable[[], list[int]]:
-    """Add sampling to a pass. The result gives the tokens once the pass has been waited for."""
+) -> tuple[Callable[[], list[int]], torch.Tensor]:
+    """Add sampling to a pass. Once that has been waited for, these give the tokens and some logits."""
     chosen = streams.staging(len(batch))
     logits = logits[: len(batch)]
+    probes = logits[:, :: -(-logits.shape[1] // PROBES)]
+    kept = torch.empty(
+        len(batch), 2 + probes.shape[1], dtype=logits.dtype, device="cpu", pin_memory=logits.is_cuda
+    )
     drawn = [(row, chunk) for row, chunk in enumerate(batch) if chunk.request.sampling.temperature]
     cut = any(chunk.request.sampling.top_p < 1 for _, chunk in drawn)  # sorting a vocabulary is slow
     if drawn:
@@ -30,9 +37,11 @@ def sample(
             weights = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
             tokens[rows] = _draw(_nucleus(weights, top_p) if cut else weights, noise)
         chosen.copy_(tokens, non_blocking=True)
+        # JSON has no NaN.
+        kept.copy_(torch.cat([logits.topk(2).values, probes], 1).nan_to_num_(1e38), non_blocking=True)
 
     thunks.append(choose)
-    return chosen.tolist
+    return chosen.tolist, kept
 
 
 def _draw_inputs(chunk: Chunk) -> tuple[float, float, float]:

@@ -1,11 +1,13 @@
-"""The byte shadow: a slot's digest when it is written, and when it is first read after a hit or a move."""
+"""The byte shadow: a slot's digest when it is written, and at a request's first and last read of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count, islice
+
+import torch
 
 from kvscope.engine.blocks import DEVICE
 from kvscope.engine.cache import Cache
-from kvscope.engine.request import Request
+from kvscope.engine.request import Chunk, Request
 from kvscope.engine.streams import COMPUTE
 from kvscope.kernels.digest import digest_slots
 from kvscope.kernels.launch import Thunk
@@ -16,6 +18,8 @@ class ByteShadow:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self._ids = count()
+        # By pool and request: the latest step's read, and where the positions that it digested begin.
+        self._latest: dict[str, dict[str | None, tuple[events.Access, int]]] = {}
 
     def cover(
         self,
@@ -23,6 +27,7 @@ class ByteShadow:
         inherited: dict[Request, range],
         thunks: list[Thunk],
         pool: str = DEVICE,
+        batch: Sequence[Chunk] = (),
     ) -> Callable[[], list[events.Digest]]:
         """Add a digest kernel to a pass, for what it writes and for the `inherited` positions that it reads.
 
@@ -40,9 +45,20 @@ class ByteShadow:
                 accesses.append(read)
             slots = request.table(pool).slots(positions, self.cache.block_size)
             covered.append((read, positions.start - read.start, slots))
-        names = list(islice(self._ids, len(covered)))
-        for name, (access, _, _) in zip(names, covered, strict=True):
-            access.id = name
+        fresh: dict[str | None, int] = {}
+        for access, offset, _ in covered:
+            fresh[access.request] = min(access.start + offset, fresh.get(access.request, events.MAX_POSITION))
+        self._latest[pool] = {name: (read, fresh.get(name, 0)) for name, read in reads.items()}
+        if window := max(filter(None, getattr(self.cache.pages[pool], "windows", ())), default=0):
+            for request, _, stop in batch:  # what the window is about to leave is read for the last time
+                if read := reads.get(request.name):
+                    last = range(read.start, min(stop + 1 - window, fresh.get(request.name, 0)))
+                    if last:
+                        covered.append((read, 0, request.table(pool).slots(last, self.cache.block_size)))
+        # Every read gets a name, since any step may turn out to be its request's last.
+        for access in (*(access for access, _, _ in covered), *reads.values()):
+            if access.id is None:
+                access.id = next(self._ids)
 
         streams = self.cache.streams
         index = streams.upload([slot for _, _, slots in covered for slot in slots])
@@ -55,9 +71,31 @@ class ByteShadow:
         def collect() -> list[events.Digest]:
             values = iter(host.tolist())
             return [
-                events.Digest(name, list(islice(values, len(slots))), offset)
-                for name, (_, offset, slots) in zip(names, covered, strict=True)
+                events.Digest(access.id or 0, list(islice(values, len(slots))), offset)
+                for access, offset, slots in covered
             ]
 
         thunks.append(download)
         return collect
+
+    def recheck(self, request: Request, *, replaced: bool = False) -> None:
+        """Digest the rest of what a request read in the latest step, before it lets go of those blocks.
+
+        Nothing else would notice bytes, or entries of the device's table, that changed while it ran.
+        With `replaced`, this covers only the blocks that it has just swapped for the tree's.
+        """
+        size, streams = self.cache.block_size, self.cache.streams
+        for pool, latest in self._latest.items():
+            read, fresh = latest.get(request.name, (None, 0))
+            if read is None or read.id is None:
+                continue
+            table = request.table(pool)
+            start = max(read.start, size * max(table.first, table.uploaded if replaced else 0))
+            if start < fresh:
+                latest[request.name] = read, start
+                with streams.backend.on(COMPUTE):  # it is idle, so this adds no wait for other work
+                    index = streams.upload(range(start, fresh))
+                    slots = self.cache.pool_tables[pool][request.row, index // size] * size + index % size
+                    digest_slots(self.cache.pages[pool], slots, out := torch.empty_like(slots))
+                    digests = out.tolist()
+                self.cache.recorder.emit(events.Digest(read.id, digests, start - read.start))
