@@ -1,0 +1,1 @@
+"""The parts of `kvscope.compare`. docs/compare.md gives the rules."""
