@@ -1,6 +1,7 @@
 """A lesson's two judges: of a prediction, by reading a trace, and of an exercise, by running it."""
 
 import io
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,8 @@ from kvscope.workshop.trials import Trial
 from kvscope.workshop.verdicts import Verdict
 
 PRINTED_LINES = 12
+# Of a finding's source lines, only those in the student's own cell are worth their room.
+_ENGINE_LINE = re.compile(r" +kvscope/\S+:\d+$|\n +The repeats also involve kvscope/.*", re.MULTILINE)
 
 
 class Answer(NamedTuple):
@@ -112,7 +115,7 @@ class Lesson:
         own = raised.partition(": ")[2] if raised.startswith(PartError.__name__) else ""
         if trace.findings:  # it came first, so it may be why the student's line raised
             finding = trace.findings[0]
-            evidence = f"{finding}\n\n{own}".strip()
+            evidence = f"{_ENGINE_LINE.sub('', str(finding))}\n\n{own}".strip()
             headline = f"Not yet: kvscope reports {finding.kind}."
             return Verdict(False, headline, self.advice.get(finding.kind, ""), evidence)
         if own:
