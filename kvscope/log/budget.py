@@ -10,7 +10,7 @@ from math import isfinite
 from time import monotonic, thread_time
 
 MEMORY, MEMORY_PER_BYTE = 1 << 29, 1 << 10
-SECONDS, SECONDS_PER_BYTE = 15.0, 1e-4
+SECONDS, SECONDS_PER_BYTE = 10.0, 1e-4
 VARIABLE = "KVSCOPE_BUDGET"
 ADVICE = f"if it is a real run and this machine can take more, set {VARIABLE}=10 to allow ten times as much"
 

@@ -8,9 +8,6 @@ from typing import TYPE_CHECKING
 
 from kvscope.analysis.answers import Named, name_of
 from kvscope.analysis.checks import Checker, Finding, Report
-from kvscope.analysis.holders import Holders, holders
-from kvscope.analysis.lineage import Lineage, why
-from kvscope.analysis.misses import Miss, why_miss
 from kvscope.analysis.words import count
 from kvscope.kvevents import captures
 from kvscope.log.events import OPS, Event
@@ -20,6 +17,9 @@ from kvscope.log.validation import unknown
 if TYPE_CHECKING:
     from xarray import Dataset
 
+    from kvscope.analysis.holders import Holders
+    from kvscope.analysis.lineage import Lineage
+    from kvscope.analysis.misses import Miss
     from kvscope.widgets.charts import Charts
 
 
@@ -89,14 +89,20 @@ class Trace:
         head: int | None = None,
     ) -> Lineage:
         """Where the KV at a position came from: by default, as the request last used it."""
+        from kvscope.analysis.lineage import why
+
         return why(self.log, name_of(request), as_index(position), at, layer, head)
 
     def why_miss(self, request: str | Named, *, at: int | None = None) -> Miss:
         """Why the request's latest lookup found no more than it did."""
+        from kvscope.analysis.misses import why_miss
+
         return why_miss(self.log, name_of(request), at)
 
     def holders(self, pool: str, block: int, *, at: int | None = None) -> Holders:
         """Who holds a block, since when and from which line."""
+        from kvscope.analysis.holders import holders
+
         return holders(self.log, pool, as_index(block), at)
 
     def to_xarray(self, steps: slice | None = None) -> Dataset:

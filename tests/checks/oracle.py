@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import product
 
 UNKNOWN, PADDING = "unknown", "padding"
 
@@ -68,6 +69,7 @@ class Oracle:
         self.holders, self.tables, self.open = defaultdict(Counter), defaultdict(dict), defaultdict(list)
         self.touches, self.digests, self.ids = defaultdict(list), {}, {}
         self.comparisons, self.sightings = [], []
+        self.claimed = set()
         self.before = ancestors(lines)
         for index, line in enumerate(lines):
             self.index = index
@@ -86,7 +88,7 @@ class Oracle:
         self.must.add((kind, self.index))
 
     def on_pool(self, line):
-        self.pools[line["pool"]] = {"layers": [0], "heads": [0], "sink": [], **line}
+        self.pools[line["pool"]] = {"layers": [0], "heads": [0], "sink": [], "width": 1, **line}
 
     def on_request(self, line):
         self.requests[line["request"]], self.tokens[line["request"]] = line, list(line["tokens"])
@@ -121,12 +123,19 @@ class Oracle:
                 self.flag("out-of-bounds")
             elif block not in pool["sink"]:
                 holders = self.holders[pool["pool"], block]
-                held = bool(+holders)
-                if {"alloc": held, "hold": not held, "release": not holders[holder], "adopt": False}[op]:
+                held, first = bool(+holders), self.unclaimed(pool, block) and op != "release"
+                if first:
+                    self.claimed.add((pool["pool"], block))
+                if {
+                    "alloc": held,
+                    "hold": not (held or first),
+                    "release": not holders[holder],
+                    "adopt": False,
+                }[op]:
                     self.flag("bad-refcount")
-                if op == "alloc" or (op == "adopt" and not held):
+                if op == "alloc" or first or (op == "adopt" and not held):
                     for slot in range(block * pool["block_size"], (block + 1) * pool["block_size"]):
-                        for place in self.places(pool, slot, pool["layers"]):
+                        for place in self.places(pool, slot, {}):
                             self.cells[place] = None if op == "alloc" else UNKNOWN
                 holders[holder] = max(0, holders[holder] + (-1 if op == "release" else 1))
 
@@ -138,22 +147,25 @@ class Oracle:
             if self.locate(pool, slot) != "block":
                 continue
             holders = set(+self.holders[pool["pool"], slot // pool["block_size"]])
-            if request is None or (holders and request not in holders):
+            excused = line.get("anonymous") or self.unclaimed(pool, slot // pool["block_size"])
+            if not excused and (request is None or (holders and request not in holders)):
                 self.flag("stray-write")
-            for place in self.places(pool, slot, line.get("layers", pool["layers"])):
+            for place in self.places(pool, slot, line):
                 self.touch(place, True)
-                old = self.cells.get(place)
+                old = self.content(place)
                 if (
                     request in holders
                     and (holders - {request}) & set(self.requests)
                     and isinstance(old, Cell)
                 ):
                     self.compare("stray-write", old, meaning, place[3])
-                self.cells[place] = Cell(meaning, place[3], self.index, row)
+                self.cells[place] = (
+                    UNKNOWN if line.get("anonymous") else Cell(meaning, place[3], self.index, row)
+                )
 
     def on_read(self, line):
         pool = self.pools[line["pool"]]
-        layers = line.get("layers", pool["layers"])
+        scope = self.scope(pool, line)
         for row, slot, meaning in self.rows(line):
             where = self.locate(pool, slot)
             if where == "nowhere" and meaning != PADDING:
@@ -161,20 +173,18 @@ class Oracle:
             if where != "block":
                 continue
             right = []
-            for place in self.places(pool, slot, layers):
+            for place in self.places(pool, slot, line):
                 self.touch(place, False)
-                cell = self.cells.get(place)
+                cell = self.content(place)
                 if meaning == PADDING or cell == UNKNOWN:
                     continue
                 if cell is None:
                     self.flag("unwritten-read")
                 elif self.compare("foreign-read", cell, meaning, place[3]):
                     right.append(cell)
-            if len(right) == len(layers) * len(pool["heads"]) and len({cell.write for cell in right}) == 1:
+            if len(right) == len(scope) and len({cell.write for cell in right}) == 1:
                 write = self.lines[right[0].write]
-                source = self.pools[write["pool"]]
-                covers = set(write.get("layers", source["layers"])), set(source["heads"])
-                if covers == (set(layers), set(pool["heads"])):
+                if self.scope(self.pools[write["pool"]], write) == scope:
                     self.sightings.append(
                         (self.index, row, right[0], meaning, meaning.whole and right[0].meaning.whole)
                     )
@@ -189,15 +199,15 @@ class Oracle:
             if -1 in (one, other):
                 continue
             sides = self.locate(source, one), self.locate(target, other)
-            for layer in line.get("layers", target["layers"]):
+            for layer, dim in {(layer, dim) for layer, _, dim in self.scope(target, line)}:
                 for head, target_head in zip(*heads, strict=False):
                     cell = UNKNOWN if sides[0] == "outside" else None
                     if sides[0] == "block":
-                        self.touch((line["src"], one, layer, head), False)
-                        cell = self.cells.get((line["src"], one, layer, head))
+                        self.touch((line["src"], one, layer, head, dim), False)
+                        cell = self.content((line["src"], one, layer, head, dim))
                     if sides[1] == "block":
-                        self.touch((line["dst"], other, layer, target_head), True)
-                        landed[line["dst"], other, layer, target_head] = cell
+                        self.touch((line["dst"], other, layer, target_head, dim), True)
+                        landed[line["dst"], other, layer, target_head, dim] = cell
         self.cells.update(landed)
 
     def rows(self, line):
@@ -235,12 +245,22 @@ class Oracle:
         if not 0 <= block < pool["blocks"]:
             self.flag("out-of-bounds")
             return "outside"
-        if not +self.holders[pool["pool"], block]:
+        if not +self.holders[pool["pool"], block] and not self.unclaimed(pool, block):
             self.flag("use-after-free")
         return "block"
 
-    def places(self, pool, slot, layers):
-        return [(pool["pool"], slot, layer, head) for layer in layers for head in pool["heads"]]
+    def unclaimed(self, pool, block):
+        return pool.get("filled") and (pool["pool"], block) not in self.claimed
+
+    def content(self, place):
+        return self.cells.get(place, UNKNOWN if self.pools[place[0]].get("filled") else None)
+
+    def scope(self, pool, line):
+        dims = [dim for span in line.get("dims", [(0, pool["width"])]) for dim in range(*span)]
+        return set(product(line.get("layers", pool["layers"]), line.get("heads", pool["heads"]), dims))
+
+    def places(self, pool, slot, line):
+        return [(pool["pool"], slot, *cell) for cell in self.scope(pool, line)]
 
     def touch(self, place, writes):
         for earlier, wrote in self.touches[place]:

@@ -13,8 +13,27 @@ def random_log(seed, length=150):
     engine.lines += engine.late
     if seed % 2:
         engine.add("end")
+    if seed % 3 == 0:
+        blur(engine)
     # Every line is its own source line, so no violation is folded into a bare count.
     return [line | {"at": f"engine.py:{index}"} for index, line in enumerate(engine.lines)]
+
+
+def blur(engine):
+    """As a watch sees an engine: in pools filled before, by parts of slots, often for no known request."""
+    for line in engine.lines:
+        op, extra = line["op"], {}
+        if op == "pool":
+            extra = {"width": 3, "filled": engine.sometimes(True, 0.6)}
+        elif op in ("read", "write", "copy"):
+            extra["dims"] = engine.sometimes(engine.some([[0, 1], [0, 2], [2, 3]]))
+            if op != "copy":
+                extra["heads"] = engine.sometimes(engine.some(engine.heads))
+                if "slots" in line and engine.sometimes(True):
+                    line |= {"request": None, "anonymous": True}
+        elif op == "alloc" and engine.slips():
+            extra = engine.rng.choice([{"op": "hold"}, {"blocks": []}])
+        line |= {field: value for field, value in extra.items() if value is not None}
 
 
 class Careless:

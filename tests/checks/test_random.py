@@ -9,6 +9,7 @@ from checks.oracle import Oracle, lane
 from checks.randomlogs import random_log
 
 from kvscope.analysis.checks import KINDS, Checker
+from kvscope.analysis.checks.rereads import Run
 from kvscope.log.store import EventLog
 
 CULPRIT = {"foreign-read": 1, "corrupt-bytes": 1, "use-after-free": -1}
@@ -76,3 +77,27 @@ def test_ignoring_loses_no_occurrence():
         assert total(rest.findings) + total(rest.ignored) == total(report.findings), seed
         assert rest.ignoring(rules) == rest == report.ignoring(rules + rules), seed
         assert str(rest).count("\n\n") == len(rest.findings)
+
+
+def test_skipping_blocks_that_were_judged_changes_no_count(monkeypatch):
+    """A context that is wrong throughout, read again at each step, as it slides, shrinks and is mended."""
+
+    def log(rng):
+        lines = [{"op": "pool", "pool": "p", "blocks": 9, "block_size": 2}]
+        for name in "ab":
+            lines.append({"op": "request", "request": name, "tokens": [ord(name)] * 18})
+        lines.append({"op": "alloc", "pool": "p", "blocks": list(range(9)), "holder": "a"})
+        for _ in range(60):
+            start, stop = rng.choice([0, 0, 0, 2, 5]), rng.choice([18, 18, 18, 11])
+            line = {"op": "read", "start": start, "slots": list(range(start, stop))}
+            if rng.random() < 0.2:
+                slot = rng.randrange(16)
+                line = {"op": "write", "start": slot + rng.randrange(2), "slots": [slot, slot + 1]}
+            lines.append(line | {"pool": "p", "request": "a", "at": f"x.py:{rng.random() < 0.1}"})
+        return lines
+
+    logs = [log(random.Random(seed)) for seed in range(40)]
+    quick = [check(lines) for lines in logs]
+    monkeypatch.setattr(Run, "extend", lambda *_: None)
+    assert quick == [check(lines) for lines in logs]
+    assert all(report.findings[0].repeats > 10 for report in quick)

@@ -29,5 +29,5 @@ class Checker:
 
 
 def _advance(state: State, stop: int) -> None:
-    with uncollected(stop - state.events > CHUNK_EVENTS):
+    with uncollected(not state.events or stop - state.events > CHUNK_EVENTS):
         state.advance(stop)

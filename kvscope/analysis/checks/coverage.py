@@ -47,7 +47,8 @@ def _log(state: State) -> Iterator[str]:
 
 def _leaks(state: State) -> Iterator[str]:
     if not state.ended:
-        yield "The log has no `end`, so leaks were not checked. A live engine adds one when it is closed."
+        advice = " A live engine adds one when it is closed." * ("kvscope" in state.sources)
+        yield f"The log has no `end`, so leaks were not checked.{advice}"
 
 
 def _accesses(state: State) -> Iterator[str]:
@@ -61,10 +62,11 @@ def _accesses(state: State) -> Iterator[str]:
             f"Accesses of no known request: {accesses.anonymous:,}. "
             "What they read was not checked, nor were later reads of what they wrote."
         )
+    besides = " besides those of copies" * bool(state.copies.copies)
     if not accesses.reads:
-        yield "The log has no reads, so no slot's content was checked."
+        yield f"The log has no reads{besides}, so no slot's content was checked."
     if not accesses.writes:
-        yield "The log has no writes, so where KV lands was not checked."
+        yield f"The log has no writes{besides}, so where new KV lands was not checked."
     if accesses.inferred:
         yield (
             f"Reads and writes ({accesses.inferred:,}) were inferred from what the engine scheduled. "

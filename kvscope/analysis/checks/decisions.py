@@ -34,7 +34,8 @@ class Decisions:
 
     def resume(self, event: Cut) -> None:
         for group, taken in event.decided.items():
-            self._votes(group).taken[event.rank] = taken
+            counts = self._votes(group).taken  # never lower, or a rank would be compared with itself
+            counts[event.rank] = max(taken, counts.get(event.rank, 0))
 
     def decide(self, index: int, event: Decide) -> None:
         votes = self._votes(event.group)

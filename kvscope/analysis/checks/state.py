@@ -29,6 +29,7 @@ class State:
         self.log = log
         self.events = self.skipped = 0
         self.ended = False
+        self.sources: set[str] = set()
         self.errors: list[str] = []
         self.unobserved: dict[str, None] = {}  # what the source says that it cannot see
         self.was_cut = False
@@ -69,6 +70,7 @@ class State:
             ev.Read: self.accesses.read,
             ev.Copy: self.copies.copy,
             ev.Digest: self.accesses.checksums.late,
+            ev.Config: self._config,
             ev.Table: self._table,
             ev.Pool: self._pool,
             ev.Request: self._request,
@@ -86,6 +88,9 @@ class State:
             **dict.fromkeys((ev.Alloc, ev.Adopt, ev.Hold, ev.Release), self.owners.apply),
             **dict.fromkeys((ev.Record, ev.Wait, ev.Sync), self.accesses.races.order),
         }
+
+    def _config(self, index: int, event: ev.Config) -> None:
+        self.sources.add(event.source)
 
     def _table(self, index: int, event: ev.Table) -> None:
         self.accesses.tables.apply(event)
