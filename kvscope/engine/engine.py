@@ -58,6 +58,7 @@ class Engine:
         self.recorder = Recorder()
         self.trace = self.recorder.trace
         self.parts = Parts(self.settings, self.model, self.recorder, classes)
+        self.parts.scheduler.before_preempt = self.parts.runner.shadow.recheck
         self.breakpoints = Breakpoints(self.trace)
         self.steps = 0
         self.closed = False

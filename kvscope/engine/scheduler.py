@@ -1,6 +1,7 @@
 """Continuous batching: who runs in a step, and how many of their tokens."""
 
 from collections import deque
+from collections.abc import Callable
 from heapq import heappop, heappush
 
 from kvscope.engine.manager import CacheManager
@@ -18,6 +19,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.manager = manager
         self.recorder = recorder
+        self.before_preempt: Callable[[Request], None] = lambda request: None  # for its last digests
         self._budget = settings.max_batch_tokens
         self._free_rows = list(range(settings.max_batch))
 
@@ -39,6 +41,7 @@ class Scheduler:
 
     def preempt(self, victim: Request, by: Request) -> None:
         """Send a request back to the head of the queue. It resumes from whatever is still cached."""
+        self.before_preempt(victim)
         self.recorder.emit(events.Preempt(victim.name, by.name))
         victim.preemptions += 1
         self._stop(victim)

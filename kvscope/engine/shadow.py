@@ -18,7 +18,7 @@ class ByteShadow:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self._ids = count()
-        # By pool and request: the latest step's read, and where the positions that it digested begin.
+        # By pool and request: its latest read, and where the positions that have been digested begin.
         self._latest: dict[str, dict[str | None, tuple[events.Access, int]]] = {}
 
     def cover(
@@ -48,7 +48,8 @@ class ByteShadow:
         fresh: dict[str | None, int] = {}
         for access, offset, _ in covered:
             fresh[access.request] = min(access.start + offset, fresh.get(access.request, events.MAX_POSITION))
-        self._latest[pool] = {name: (read, fresh.get(name, 0)) for name, read in reads.items()}
+        latest = self._latest.setdefault(pool, {})
+        latest.update((name, (read, fresh.get(name, 0))) for name, read in reads.items())
         if window := max(filter(None, getattr(self.cache.pages[pool], "windows", ())), default=0):
             for request, _, stop in batch:  # what the window is about to leave is read for the last time
                 if read := reads.get(request.name):
@@ -79,20 +80,21 @@ class ByteShadow:
         return collect
 
     def recheck(self, request: Request, *, replaced: bool = False) -> None:
-        """Digest the rest of what a request read in the latest step, before it lets go of those blocks.
+        """Digest the rest of what a request last read, before it lets go of those blocks.
 
         Nothing else would notice bytes, or entries of the device's table, that changed while it ran.
         With `replaced`, this covers only the blocks that it has just swapped for the tree's.
         """
         size, streams = self.cache.block_size, self.cache.streams
         for pool, latest in self._latest.items():
-            read, fresh = latest.get(request.name, (None, 0))
-            if read is None or read.id is None:
+            read, fresh = (latest.get if replaced else latest.pop)(request.name, (None, 0))
+            if read is None or read.id is None or not request.blocks:
                 continue
             table = request.table(pool)
             start = max(read.start, size * max(table.first, table.uploaded if replaced else 0))
             if start < fresh:
-                latest[request.name] = read, start
+                if replaced:
+                    latest[request.name] = read, start
                 with streams.backend.on(COMPUTE):  # it is idle, so this adds no wait for other work
                     index = streams.upload(range(start, fresh))
                     slots = self.cache.pool_tables[pool][request.row, index // size] * size + index % size

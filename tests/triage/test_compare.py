@@ -120,6 +120,19 @@ def test_a_swapped_block_is_corruption(batched, tmp_path, fault, options):
     assert kvscope.compare(broken, broken).verdict == "corruption"
 
 
+@pytest.mark.parametrize("ending", ["abort", "preempt"])
+def test_a_swap_is_seen_although_the_request_is_stopped_and_its_blocks_are_dropped(ending):
+    def fault(engine, request):
+        in_pool(engine, request)
+        engine.step()
+        if ending == "abort":
+            engine.abort(request)
+        else:
+            engine.parts.scheduler.preempt(request, request)
+
+    assert kvscope.compare(run(reuse=False, **ALONE), run(fault, reuse=False)).verdict == "corruption"
+
+
 @pytest.mark.parametrize("options", [{}, ALONE], ids=["same batches", "other batches"])
 @pytest.mark.parametrize("fault", [in_table, in_pool, with_another_request])
 def test_without_digests_corruption_is_never_rounding(batched, fault, options):
