@@ -187,7 +187,7 @@ class View:
         text = self(f'.kv-pool[data-pool="{pool}"] .kv-totals').inner_text().replace(",", "")
         capacity, *parts = map(int, re.findall(r"\d+", text))
         assert capacity == sum(parts), text
-        return dict(zip(("free", "held", "cached", "in flight"), parts, strict=True))
+        return dict(zip(("free", "held", "cached", "in flight", "sink"), parts, strict=False))
 
     def node(self, text):
         return self(".kv-node").filter(has_text=text).first

@@ -36,6 +36,15 @@ def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
             return {"lines": trace.holders(pool, block, at=at).lines}
         case {"do": "search", "query": str(query)}:
             return {"hits": search(trace.log, query)}
+        case {"do": "label", "pool": str(pool), "first": int(first), "count": int(count)}:
+            view._feed.labelled[pool] = range(first, first + count)
+        case {"do": "overview"}:
+            pools, buffers = view._feed.overview()
+            return {"pools": pools, "events": view._total, "buffers": buffers}
+        case {"do": "prepare"}:
+            with view._lock:
+                return {"more": view._feed.prepare(view.cursor, view._total)}
         case {"do": "save"}:
+            view.widen()
             view.save()
     return None

@@ -10,23 +10,23 @@ from time import time
 from typing import Any
 from uuid import uuid4
 
-import anywidget
 import traitlets
-from IPython import get_ipython
 
 from kvscope import live
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.garbage import uncollected
+from kvscope.analysis.history import History
 from kvscope.trace import Trace, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
 from kvscope.widgets.feed import Feed, opening
+from kvscope.widgets.lifetime import Transient, cell_of, close_widget
 from kvscope.widgets.notebook import Outputs, expression_for
 from kvscope.widgets.pacing import Pacer
 from kvscope.widgets.page import check_panes, widget_module
 from kvscope.widgets.panes import Pane
 from kvscope.widgets.selection import Selections, for_browser, from_browser
-from kvscope.widgets.status import verdict
+from kvscope.widgets.status import Verdict
 
 
 class _Cursor(traitlets.CInt):
@@ -35,7 +35,7 @@ class _Cursor(traitlets.CInt):
             super().set(view, value)
 
 
-class Debugger(anywidget.AnyWidget):
+class Debugger(Transient):
     """Made by `kvscope.debug`. `blocks`, `strides`, `timeline` and `tree` are its panes, each a widget."""
 
     _esm = widget_module()
@@ -58,13 +58,14 @@ class Debugger(anywidget.AnyWidget):
         self._engine: Any = weakref.ref(engine) if engine else lambda: None
         self._kept = engine
         self._cell: str | None = None
-        self._open(getattr(source, "trace", source))
         self._panes: dict[str, Pane] = {}
         self._lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
         self._followed: int | None = None
+        self._growing = False
         self._grew: float | None = None
-        self._origin = expression_for(self.trace, source, path)
         self._pacer = Pacer(self.refresh)
+        self._open(getattr(source, "trace", source))
+        self._origin = expression_for(self.trace, source, path)
         super().__init__(key=uuid4().hex, panes=panes)
         self._outputs = Outputs(self.key, panes)
         if source is self.trace:
@@ -124,19 +125,29 @@ class Debugger(anywidget.AnyWidget):
     def save(self) -> None:
         """Bring the notebook's copy of this view up to date, as every cell and click does."""
         with self._lock:
-            self._outputs.save(self._saved())
+            if self._outputs.shown:
+                self.widen()
+                self._outputs.save(self._saved())
+
+    def widen(self) -> None:
+        """After a jump the browser gets only the nearest events, for speed. This gives it a full window."""
+        with self._lock:
+            self._publish(self._total, widely=True)
 
     def refresh(self) -> None:
         """Catch up with the trace. A cursor at the end stays at the end."""
         with self._lock, self.hold_sync():
             if self._successor is not None:
                 self._open(self._successor)
-                self.cursor, self.selection = -1, {}
+                self.cursor = -1
+                self.selection = {}
             total = len(self.trace)
+            if self._growing and total > self._total:
+                self._grew = time()
             if self.cursor == self._total - 1 and total > self._total:
                 self._followed = total - 1
                 self.cursor = total - 1
-            self._publish(total)
+            self._publish(total, checking=True)
 
     def follows(self, source: Any) -> bool:
         return source is self._source() or source.trace is self.trace
@@ -145,18 +156,23 @@ class Debugger(anywidget.AnyWidget):
         if self.follows(source):
             if source.trace is not self.trace:  # a recording has dropped its oldest steps
                 self._successor = source.trace
-            self._grew = time()
+            self._growing = True
             self._pacer.poke(urgent=self.engine is not None and not self.engine.busy)
 
     def close(self) -> None:
         """Let go of the engine and the kernel. The output still steps through what it holds."""
-        if self.comm is not None:
-            self._follow(False)
-            self.save()
-            for pane in self._panes.values():
-                pane.close()
-            self._engine, self._kept = lambda: None, None
-        super().close()
+        self._follow(False)
+        self.save()
+        self._engine, self._kept = lambda: None, None
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        while self._panes:
+            close_widget(self._panes.popitem()[1])
+        super().disconnect()
+
+    def __del__(self) -> None:
+        """A widget closes itself here, but a view that can be collected has nothing left open."""
 
     def __repr__(self) -> str:
         return f"<kvscope view at event {self.cursor} of {self._total}: {self.sentence}>"
@@ -185,32 +201,42 @@ class Debugger(anywidget.AnyWidget):
                 self._followed = None
             self._publish(max(self._total, change["new"] + 1) if self._total else len(self.trace))
 
+    @traitlets.observe("selection")
+    def _on_selection(self, _change: Any) -> None:
+        with self._lock:
+            self._publish(self._total)
+
     def _open(self, trace: Trace) -> None:
         self.trace, self._total, self._era = trace, 0, uuid4().hex
         self._successor = None
         self.breakpoints = self.engine.breakpoints if self.engine else Breakpoints(trace)
-        self._feed, self._selections = Feed(trace.log), Selections(trace.log)
+        history = History(trace.log)
+        self._feed, self._selections = Feed(history), Selections(trace.log, history)
+        self._verdict = Verdict(trace, self._selections, self._pacer.poke)
 
-    def _publish(self, total: int) -> None:
+    def _publish(self, total: int, *, widely: bool = False, checking: bool = False) -> None:
         self._total = total
         with uncollected():
-            self._feed.cover(self.cursor, total)
+            self._feed.cover(self.cursor, total, self.selection, widely=widely)
+        if checking:
+            self._verdict.update()
         status = {
             "total": total,
             "followed": self._followed,
             "engine": self.engine is not None and not self.engine.closed,
             "busy": self.steppable,
-            "clock": self._feed.clock,
+            **self._feed.preface,
             "breakpoints": [str(point) for point in self.breakpoints],
             "era": self._era,
             "grew": self._grew,
             "origin": self._origin,
-            **verdict(self.trace, self._selections),
+            **self._verdict.latest,
         }
         with self.hold_sync():
             self._window, self._tail, self._status = self._feed.window, self._feed.tail, status
 
     def _pane(self, name: str) -> Pane:
+        self._shown_now = True
         if name not in self._panes:
             self._panes[name] = Pane(key=self.key, pane=name, debugger=self)
         return self._panes[name]
@@ -220,17 +246,14 @@ class Debugger(anywidget.AnyWidget):
 
     def _follow(self, on: bool) -> None:
         self._pacer.cancel()
-        if on != (self in live.watchers):
-            (live.watchers.add if on else live.watchers.discard)(self)
-            if shell := get_ipython():
-                (shell.events.register if on else shell.events.unregister)("post_run_cell", self._after_cell)
+        (live.watchers.add if on else live.watchers.discard)(self)
 
-    def _after_cell(self, result: Any) -> None:
-        # Jupyter keeps every widget for ever. Running our cell again must not pile up live views.
-        cell = getattr(getattr(result, "info", None), "cell_id", None)
+    def after_cell(self, result: Any) -> None:
+        # `Out` may hold a view for ever. Running its cell again must not pile up live engines.
+        cell = cell_of(result)
         if self._cell is None:
-            self._cell = cell or ""
-        elif cell == self._cell:
+            self._cell = cell
+        elif cell and cell == self._cell:
             self._kept = None
             return self._follow(False)
         self._origin = expression_for(self.trace, self._source(), self._path)
@@ -246,7 +269,8 @@ class Debugger(anywidget.AnyWidget):
         except Exception as error:  # a click has no cell to show a traceback in
             reply = {"notice": str(error) or type(error).__name__}
         self.refresh()
-        self.send({"id": message.get("id"), **reply})
+        buffers = reply.pop("buffers", None)
+        self.send({"id": message.get("id"), **reply}, buffers)
 
 
 def debug(source: Any, *, panes: Iterable[str] | None = None) -> Debugger:

@@ -3,41 +3,53 @@
 The browser applies and undoes these patches. It never works out what an event means.
 """
 
-import json
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from kvscope.analysis.history import History
 from kvscope.analysis.narration import SILENT, copy_kind, narrate
-from kvscope.analysis.ranks import difference
 from kvscope.analysis.state import Change, State
 from kvscope.analysis.steps import StepSummary
 from kvscope.log import events as ev
+from kvscope.widgets.rows import Row, block_row, changes, node_row, pool_row, request_row
 from kvscope.widgets.selection import node_key
 
-Row = dict[str, Any]
 Patch = tuple[str, Any, Row | None]
 """A table, a key, and the fields that changed; None deletes the row."""
 
-SHOWN_TOKENS = 64
-FEW_BLOCKS = 8192
-"""Past this many blocks in use, each shows only its first tokens: all of them would be tens of megabytes."""
+_LEAVE_BLOCKS = (ev.Read, ev.Table, ev.Store, ev.Evict)
 
 
 class Reel:
-    """Frames from event `first` on. `base` gives the rows as they stand before it."""
+    """Frames from event `first` on. `base` gives the rows as they stand before it.
 
-    def __init__(self, history: History, first: int) -> None:
+    If more than `most` blocks and nodes are in use, `base` is partial: it gains each one as a frame first
+    touches it or `know` asks for it, and `codes` gives the status of all the rest.
+    """
+
+    def __init__(self, history: History, first: int, most: int) -> None:
         self._history = history
         self._state = state = history.seek(first)
         self._rows: dict[tuple[str, Any], Row] = {}
+        self._known: set[tuple[str | None, ev.Name]] = set()  # blocks by pool, and nodes under None
         self._summaries: dict[tuple[int, int], StepSummary] = defaultdict(StepSummary)  # by step and rank
+        self._origin: State | None = None
         self.first = first
         self.frames: list[Row] = []
-        self._most = SHOWN_TOKENS if sum(map(len, state.blocks.values())) <= FEW_BLOCKS else 3
-        blocks = [(pool, list(blocks)) for pool, blocks in state.blocks.items()]
-        self.base = self._patches(state.pools, blocks, state.requests, state.nodes)
+        self.partial: Row | None = None
+        if len(state.nodes) + sum(map(len, state.blocks.values())) <= most:
+            blocks = [(pool, list(blocks)) for pool, blocks in state.blocks.items()]
+            self.base = self._patches(state.pools, blocks, state.requests, list(state.nodes))
+        else:
+            self.base = self._patches(state.pools, (), state.requests, ())
+            self._origin = history.seek(first)
+            codes = [(pool, _packed(history.statuses[pool].at(first))) for pool in state.pools]
+            self.partial = {"codes": codes, "nodes": len(state.nodes), "latest": node_key(state.latest)}
+            self.know(nodes=[state.latest])
 
     @property
     def stop(self) -> int:
@@ -49,15 +61,50 @@ class Reel:
             if event.step is not None:
                 self._summaries[event.step, event.rank].add(event, change, self._state)
 
-    def part(self, start: int) -> Row:
-        """The frames from event `start` on, with a sentence for each step that the reel holds whole."""
+    def know(
+        self, blocks: Iterable[tuple[str, Iterable[int]]] = (), nodes: Iterable[ev.Name | None] = ()
+    ) -> None:
+        """Put these in `base`, with each node's blocks and ancestors. No frame has touched a new one."""
+        origin, known = self._origin, self._known
+        if origin is None:
+            return
+        blocks, rows = list(blocks), []
+        for name in nodes:
+            while name is not None and (None, name) not in known:
+                known.add((None, name))
+                if node := origin.nodes.get(name):
+                    rows.append(("nodes", node_key(name), node_row(origin, name)))
+                    blocks += [(pool, [block]) for pool, block in node.blocks.items() if block is not None]
+                    name = node.parent
+        for pool, numbers in blocks:
+            for number in numbers:
+                if (pool, number) not in known and pool in origin.pools:
+                    known.add((pool, number))
+                    rows.append((f"blocks/{pool}", number, block_row(origin, pool, number)))
+        self.base += self._differences(rows)
+
+    def know_selection(self, selection: dict[str, Any]) -> None:
+        if (origin := self._origin) is None:
+            return
+        places = [(selection["pool"], selection["block"])] if "block" in selection else []
+        nodes = [selection.get("node")]
+        if request := origin.requests.get(selection.get("request", "")):
+            nodes += [name for lookup in request.lookups.values() for name in (*lookup.nodes, lookup.partial)]
+            for pool, table in request.tables.items() if "position" in selection else ():
+                entry = selection["position"] // origin.pools[pool].block_size
+                places += [(pool, block) for block in table[entry : entry + 1]]
+        nodes += [block.node for pool, n in places if (block := origin.blocks.get(pool, {}).get(n))]
+        self.know([(pool, [block]) for pool, block in places], nodes)
+
+    def part(self, start: int, rows: int) -> Row:
+        """The frames from event `start` on, the base from `rows` on, and each whole step's sentence."""
         frames, log = self.frames[start - self.first :], self._history.log
         steps = {(frame["step"], frame["rank"]) for frame in frames if "step" in frame}
         cut = {log[index].step for index in (self.first - 1, self.stop) if 0 <= index < len(log)}
         summaries = [
             (step, rank, str(self._summaries[step, rank])) for step, rank in steps if step not in cut
         ]
-        return {"first": start, "frames": frames, "summaries": sorted(summaries)}
+        return {"first": start, "base": self.base[rows:], "frames": frames, "summaries": sorted(summaries)}
 
     def _frame(self, event: ev.Event, change: Change) -> Row:
         state = self._state
@@ -78,12 +125,14 @@ class Reel:
             frame["label"] = _label(event, state)
             frame["touch"] = [(pool, _runs(blocks)) for pool, blocks in change.touched] or None
             frame["landed"] = [flight.index for flight in change.landed] or None
-            frame["patches"] = self._patches(
-                [event.pool] if isinstance(event, ev.Pool) else (),
-                () if isinstance(event, ev.Read) else change.touched,
-                change.requests,
-                _nodes_changed(event, change, state),
-            )
+            nodes = _nodes_changed(event, change, state, self._origin is None)
+            blocks = () if isinstance(event, _LEAVE_BLOCKS) else change.touched
+            if isinstance(event, ev.Lookup):
+                self.know(nodes=[*event.nodes, event.partial])
+            elif not isinstance(event, ev.Read | ev.Table):
+                self.know(change.touched, [*nodes, change.node.parent if change.node else None])
+            pools = [event.pool] if isinstance(event, ev.Pool) else ()
+            frame["patches"] = self._patches(pools, blocks, change.requests, nodes) or None
         return {name: value for name, value in frame.items() if value is not None}
 
     def _patches(
@@ -94,12 +143,16 @@ class Reel:
         nodes: Iterable[ev.Name],
     ) -> list[Patch]:
         state = self._state
-        rows: list[Patch] = [("pools", name, _pool_row(state.pools[name])) for name in pools]
-        rows += [(f"blocks/{p}", n, _block_row(state, p, n, self._most)) for p, some in blocks for n in some]
-        rows += [("requests", name, _request_row(state, name)) for name in requests]
-        rows += [("nodes", node_key(name), _node_row(state, name, self._most)) for name in nodes]
-        if nodes:
-            rows += [("resident", pool, {"count": count}) for pool, count in state.resident.items()]
+        rows: list[Patch] = [("pools", name, pool_row(state.pools[name])) for name in pools]
+        rows += [(f"blocks/{pool}", n, block_row(state, pool, n)) for pool, some in blocks for n in some]
+        rows += [("requests", name, request_row(state, name)) for name in requests]
+        rows += [("nodes", node_key(name), node_row(state, name)) for name in nodes]
+        if nodes or pools:
+            counts = state.resident.items()
+            rows += [("resident", pool, {"count": n}) for pool, n in counts if not state.pools[pool].numbered]
+        return self._differences(rows)
+
+    def _differences(self, rows: list[Patch]) -> list[Patch]:
         patches: list[Patch] = []
         for table, key, row in rows:
             old = self._rows.get((table, key))
@@ -108,14 +161,21 @@ class Reel:
                     patches.append((table, key, None))
             elif row != old:
                 self._rows[table, key] = row
-                patches.append((table, key, {k: v for k, v in row.items() if v != old[k]} if old else row))
+                patches.append((table, key, changes(old, row) if old else row))
         return patches
 
 
-def _nodes_changed(event: ev.Event, change: Change, state: State) -> Iterable[ev.Name]:
+def _nodes_changed(event: ev.Event, change: Change, state: State, complete: bool) -> list[ev.Name]:
     if isinstance(event, ev.Store | ev.Evict) and change.node:
-        return [event.node, *state.twins.get(change.node.prefix, ())]
-    return state.nodes if isinstance(event, ev.Pool) and event.numbered else ()  # a new rank lacks them all
+        return [event.node, *(state.twins.get(change.node.prefix, ()) if state.ranked else ())]
+    # A new rank lacks them all.
+    return list(state.nodes) if isinstance(event, ev.Pool) and state.ranked and complete else []
+
+
+def _packed(codes: np.ndarray) -> str:
+    """Four blocks to a byte, the first in its lowest bits."""
+    fours = np.append(codes, np.zeros(-len(codes) % 4, np.uint8)).view("<u4")
+    return b64encode((fours | fours >> 6 | fours >> 12 | fours >> 18).astype(np.uint8).tobytes()).decode()
 
 
 def _label(event: ev.Event, state: State) -> str | None:
@@ -135,67 +195,3 @@ def _runs(blocks: list[int]) -> list[list[int]]:
         else:
             runs.append([block, block])
     return runs
-
-
-def _pool_row(pool: ev.Pool) -> Row:
-    return {
-        "blocks": pool.blocks,
-        "blockSize": pool.block_size,
-        "tier": pool.tier,
-        "rank": pool.rank,
-        "numbered": pool.numbered,
-        "layout": pool.layout,
-    }
-
-
-def _block_row(state: State, pool: str, number: int, most: int) -> Row | None:
-    block = state.blocks[pool].get(number)
-    if block is None:
-        return None
-    return {
-        "status": block.status,
-        "refs": len(block.holders),
-        "locks": block.locks,
-        "holders": block.holders[:8],
-        "pieces": state.pieces(block.tokens[:most]),
-        "filled": len(block.tokens),
-        "request": block.request,
-        "start": block.start,
-        "flight": "in" if block.inbound else "out" if block.outbound else None,
-    }
-
-
-def _request_row(state: State, name: str) -> Row | None:
-    request = state.requests.get(name)
-    if request is None:
-        return None
-    lookups = request.lookups.values()
-    return {
-        "order": request.arrived,
-        "status": request.status,
-        "finished": request.finished,
-        "length": len(request.tokens),
-        "prompt": state.text(request.tokens[max(0, request.prompt - 48) : request.prompt]),
-        "reply": state.text(request.tokens[max(request.prompt, len(request.tokens) - 16) :]),
-        "identity": json.dumps(request.identity) if request.identity else None,
-        "tables": [(pool, list(table)) for pool, table in request.tables.items()],
-        "hits": [hit for lookup in lookups for hit in lookup.hits.items()] if lookups else None,
-        "paths": [list(map(node_key, lookup.nodes)) for lookup in lookups],
-        "partials": [(node_key(one.partial), one.partial_tokens) for one in lookups if one.partial_tokens],
-    }
-
-
-def _node_row(state: State, name: ev.Name, most: int) -> Row | None:
-    node = state.nodes.get(name)
-    if node is None:
-        return None
-    return {
-        "parent": node_key(node.parent),
-        "rank": node.rank,
-        "differs": None if state.tree_only else difference(state, node),
-        "pieces": state.pieces(node.tokens[:most]),
-        "length": len(node.tokens),
-        "identity": json.dumps(node.identity, sort_keys=True) if node.identity else None,
-        "copies": list(node.blocks.items()),
-        "repeats": list(node.repeats.items()),
-    }

@@ -38,6 +38,10 @@ class Outputs:
         self._key = key
         self._saved: list[dict[str, Any]] = []
 
+    @property
+    def shown(self) -> bool:
+        return bool(self._saved)
+
     def show(self, data: dict[str, Any], text: str, link: Any) -> None:
         self._saved = _split(data)
         for number, part in enumerate(self._saved):

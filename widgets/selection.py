@@ -5,6 +5,7 @@ from operator import index
 from typing import Any
 
 from kvscope.analysis.checks import Finding
+from kvscope.analysis.history import History
 from kvscope.log import events as ev
 from kvscope.log.store import EventLog
 
@@ -30,11 +31,8 @@ def from_browser(selection: dict[str, Any], _widget: Any = None) -> dict[str, An
 class Selections:
     """Checks selections against the pools and requests of a log."""
 
-    def __init__(self, log: EventLog) -> None:
-        self._log = log
-        self._seen = 0
-        self._pools: dict[str, ev.Pool] = {}
-        self._requests: set[str] = set()
+    def __init__(self, log: EventLog, history: History | None = None) -> None:
+        self._history = history or History(log)
 
     def check(self, given: dict[str, Any]) -> dict[str, Any]:
         selection = {key: value for key, value in given.items() if value is not None}
@@ -51,32 +49,30 @@ class Selections:
             raise ValueError(f"a selection's node is a name or a number, got {selection['node']!r}")
         if not selection:
             return selection
-        self._catch_up()
+        pools, requests = self._declared()
         if "request" in selection:
             name = selection["request"] = getattr(selection["request"], "name", selection["request"])
-            if name not in self._requests:
+            if name not in requests:
                 raise ValueError(f"this trace has no request {name!r}")
         elif "position" in selection:
             raise ValueError("a position needs a request")
         if "block" in selection:
-            selection.setdefault("pool", next(iter(self._pools), None))
+            selection.setdefault("pool", next(iter(pools), None))
         if "pool" in selection:
-            pool = self._pools.get(selection["pool"])
+            pool = pools.get(selection["pool"])
             if pool is None:
-                raise ValueError(
-                    f"this trace has no pool {selection['pool']!r}; it has {', '.join(self._pools)}"
-                )
+                raise ValueError(f"this trace has no pool {selection['pool']!r}; it has {', '.join(pools)}")
             for key, size in (("block", pool.blocks), ("offset", pool.block_size)):
                 if key in selection and selection[key] >= size:
                     raise ValueError(f"the {pool.pool} pool has {key}s 0-{size - 1}, not {selection[key]}")
         return selection
 
     def of_finding(self, finding: Finding, among: list[Finding]) -> dict[str, Any]:
-        self._catch_up()
+        pools, requests = self._declared()
         selection: dict[str, Any] = {"events": [site.index for site in finding.sites]}
-        if finding.request in self._requests:
+        if finding.request in requests:
             selection |= {"request": finding.request, "position": finding.position}
-        pool = self._pools.get(finding.pool or "")
+        pool = pools.get(finding.pool or "")
         if pool and finding.block is not None and 0 <= finding.block < pool.blocks:
             offset = None if finding.slot is None else finding.slot % pool.block_size
             selection |= {"pool": pool.pool, "block": finding.block, "offset": offset}
@@ -85,11 +81,6 @@ class Selections:
                 selection["finding"] = number
         return {key: value for key, value in selection.items() if value is not None}
 
-    def _catch_up(self) -> None:
-        total = len(self._log)
-        for event in self._log.between(self._seen, total):
-            if isinstance(event, ev.Pool):
-                self._pools[event.pool] = event
-            elif isinstance(event, ev.Request):
-                self._requests.add(event.request)
-        self._seen = total
+    def _declared(self) -> tuple[dict[str, ev.Pool], set[str]]:
+        self._history.read(len(self._history.log))
+        return self._history.pools, self._history.requests

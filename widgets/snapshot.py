@@ -7,8 +7,9 @@ from uuid import uuid4
 from kvscope.analysis.answers import moment
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.garbage import uncollected
+from kvscope.analysis.history import History
 from kvscope.trace import Trace
-from kvscope.widgets.feed import WINDOW, Feed
+from kvscope.widgets.feed import ROWS, WINDOW, Feed
 from kvscope.widgets.page import check_panes, data_html, view_html
 from kvscope.widgets.selection import Selections, for_browser
 from kvscope.widgets.status import verdict
@@ -21,16 +22,17 @@ def snapshot(
 ) -> dict[str, Any]:
     """All that a view shows, for `page.data_html`: up to `events` events around the cursor."""
     cursor = moment(trace.log, cursor) if len(trace) else -1
-    feed, selections = Feed(trace.log, events), Selections(trace.log)
+    history = History(trace.log)
+    feed, selections = Feed(history, events, max(events, ROWS)), Selections(trace.log, history)
     if isinstance(selection, Finding):
         selection = selections.of_finding(selection, trace.findings)
     selection = selections.check(selection or {})
     with uncollected():
-        feed.cover(cursor, len(trace))
+        feed.cover(cursor, len(trace), selection, widely=True)
     return {
         "_window": feed.window,
         "_tail": feed.tail,
-        "_status": {"total": len(trace), "clock": feed.clock, **verdict(trace, selections)},
+        "_status": {"total": len(trace), **feed.preface, **verdict(trace, selections)},
         "cursor": cursor,
         "selection": for_browser(selection),
     }

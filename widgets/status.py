@@ -1,15 +1,46 @@
 """What a view says about a trace as a whole: its findings, and what could not be checked."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from kvscope.analysis.checks import Finding
-from kvscope.trace import Trace
+from kvscope.trace import Trace, TraceError
 from kvscope.widgets.layouts import mismatch_row
 from kvscope.widgets.selection import Selections
 
 SHOWN_FINDINGS = 200
+AT_ONCE = 50_000
+"""More new events than this are checked on another thread, so that the view need not wait."""
+
+
+class Verdict:
+    """`latest` is what the checks have said so far. `done` is called when another thread has more."""
+
+    def __init__(self, trace: Trace, selections: Selections, done: Callable[[], None]) -> None:
+        self._trace, self._selections, self._done = trace, selections, done
+        self._checked, self._busy, self._failure = 0, False, ""
+        self.latest: dict[str, Any] = {"findings": [], "found": 0, "notObserved": []}
+
+    def update(self) -> None:
+        total = len(self._trace)
+        if not (self._busy or self._failure) and total - self._checked > AT_ONCE:
+            self._busy = True
+            threading.Thread(target=self._check, args=(total,), name="kvscope-check", daemon=True).start()
+        if self._busy or self._failure:
+            self.latest = self.latest | {"checking": self._failure or "The checks are still running"}
+        else:
+            self._checked, self.latest = total, verdict(self._trace, self._selections)
+
+    def _check(self, total: int) -> None:
+        try:
+            self._trace.check()
+        except TraceError as error:
+            self._failure = f"The checks stopped at {error}"
+        self._checked, self._busy = total, False
+        self._done()
 
 
 def verdict(trace: Trace, selections: Selections) -> dict[str, Any]:
@@ -21,6 +52,7 @@ def verdict(trace: Trace, selections: Selections) -> dict[str, Any]:
         "found": len(report.findings),
         "ignored": len(report.ignored),
         "notObserved": report.not_observed,
+        "checking": None,
         "notes": list(trace.log.notes),
     }
 

@@ -147,7 +147,11 @@ def _access(event: ev.Access, change: Change, state: State) -> str:
     request = state.requests.get(event.request)
     tokens = request.tokens[event.start : event.start + min(length, 40)] if request else []
     text = f", {quote(state.text(tokens))}," if tokens else ""
-    return f"The KV of {event.request}'s {span}{text} is written to {where}{layers}."
+    what = f"The KV of {event.request}'s {span}{text}"
+    if event.count not in (None, length):
+        given = f"{count(event.count or 0, 'row')} for {count(length, 'slot')}"
+        return f"{what} is to be written to {where}{layers}, but the kernel is given {given}."
+    return f"{what} is written to {where}{layers}."
 
 
 def _ownership(event: ev.Ownership, state: State) -> str:

@@ -40,6 +40,8 @@ class StepSummary:
                 self._said[event.request] = self._said.get(event.request, "") + state.text(event.tokens)
             case ev.Lookup():
                 hits = listing(f"{count(n, 'token')} from the {pool}" for pool, n in event.hits.items() if n)
+                if f"{event.request} arrives" in self._before:
+                    self._before.remove(f"{event.request} arrives")
                 self._before.append(f"{event.request} starts, reusing {hits or 'nothing'}")
             case ev.Preempt():
                 self._before.append(f"{event.request} is preempted for lack of blocks")
@@ -68,7 +70,9 @@ class StepSummary:
             "onboard": "onboarded",
             "copy": "copied",
         }
-        clauses = ["the cache is reset" * self._reset, listing(self._before, 3)]
+        clauses = ["the cache is reset" * self._reset, *self._before[:3]]
+        if len(self._before) > 3:
+            clauses[3:] = [f"{len(self._before) - 2:,} more arrive, start or are preempted"]
         clauses += [f"{count(n, 'block is', 'blocks are')} {fate}" for fate, n in self._churn.items()]
         clauses += [
             f"{count(n, 'block is', 'blocks are')} {fate}"

@@ -1,6 +1,7 @@
 """Search, help, tooltips and copied code, and each kind of trace, in pages that have no kernel."""
 
 import ast
+import random
 from pathlib import Path
 
 import pytest
@@ -176,3 +177,39 @@ def test_nodes_named_by_64_bit_hashes_stay_apart(show):
     expect(view(".kv-node.kv-selected")).to_contain_text("1 2")
     view.node("3 4").click()
     assert copied(view, rec.trace).selection == {"node": (1 << 62) + 1}
+
+
+DRAWING = """(root) => [".kv-blocks", ".kv-tree"].map((pane) =>
+  [...root.querySelectorAll(`${pane} :is([data-status], .kv-request, .kv-node, path)`)]
+    .map((part) => [part.textContent, ...[...part.attributes].map(({ value }) => value)].join("|"))
+    .sort())"""
+
+
+def test_what_moves_leave_drawn_is_what_a_fresh_view_draws(show):
+    trace, rng = kvscope.cases.run("onboard-race", device="cpu"), random.Random(0)
+    view, cursor, seen = show(trace, 0), 0, {}
+    for visit in range(60):
+        cursor = rng.randrange(len(trace)) if visit % 6 == 0 else max(0, cursor - 1)
+        view("input[type=range]").fill(str(cursor))
+        assert view.cursor == cursor
+        seen[cursor] = view.root.evaluate(DRAWING)
+    for cursor in rng.sample(sorted(seen), 6):
+        view.root.page.goto("about:blank")
+        view = show(trace, cursor)
+        assert view.cursor == cursor
+        assert view.root.evaluate(DRAWING) == seen[cursor]
+
+
+def test_a_chain_of_one_token_nodes_folds_up_to_its_fork(show):
+    rec = kvscope.Recorder()
+    rec.pool("gpu", 4096, 1)
+    for node in range(300):
+        rec.store(node, "gpu", node, parent=99 if node == 200 else node - 1 if node else None, tokens=[node])
+    rec.store("a", "gpu", parent="b", tokens=[1])
+    rec.store("b", "gpu", parent="a", tokens=[2])  # a circle hangs from no root
+    view = show(rec.trace, 300)
+    expect(view(".kv-copies")).to_have_text([f"gpu {n}…{n + 99}100 nodes" for n in (0, 100, 200)])
+    view.press("End")
+    assert view.cursor == 302
+    view("input[type=range]").first.fill("200")
+    expect(view(".kv-copies")).to_have_text(["gpu 0…199200 nodes"])

@@ -200,3 +200,35 @@ def test_following_a_thread_after_its_cell_has_ended(lab):
     expect(view.event).to_contain_text("early arrives")
     view.do("copy")
     expect(view(".kv-sheet pre")).to_contain_text("trace = rec.trace\n")
+
+
+def test_a_long_trace_with_large_pools_is_fetched_as_it_is_looked_at(lab):
+    lines = [{"op": "pool", "pool": "gpu", "blocks": 12000, "block_size": 2}]
+    for block in range(12000):
+        place = {"pool": "gpu", "step": block // 10}
+        lines.append({"op": "adopt", "blocks": [block], "holder": "cache", **place})
+        parent = block - 1 if block % 10 else None
+        lines.append(
+            {"op": "store", "node": block, "block": block, "parent": parent, "tokens": [block, 0], **place}
+        )
+    (lab.folder / "long.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    lab.new("large.ipynb", 'import kvscope\nkvscope.debug("long.jsonl")')
+    view = View(lab.run(0))
+    expect(view("[data-pane=tree] header")).to_contain_text("nearby branches")
+    view.root.get_by_label("Search").fill("gpu 1234")
+    view(".kv-results [data-kind=block]").first.click()
+    expect(view(".kv-node").filter(has=lab.page.locator(".kv-copy.kv-selected"))).to_contain_text("1234 0")
+    expect(view.node("1230 0")).to_be_visible()
+    for _ in range(4):
+        view(".kv-pool [data-do=zoom-in]").click()
+    expect(view.block("gpu", 1250).locator(".kv-refs")).to_have_text("×1")
+
+    view("input[type=range]").first.fill("3001")
+    expect(view.root).to_have_attribute("data-cursor", "3001")
+    assert view.totals("gpu")["cached"] == 1501
+    for end in range(3020, 3120, 20):  # past the edge of the narrow window that a jump gets
+        view.press("Shift+ArrowRight")
+        expect(view.root).to_have_attribute("data-cursor", str(end))
+    lab.page.wait_for_function("[...kvscopeStores.values()].every((store) => store.overview)")
+    overview = "[...kvscopeStores.values()][0].overview('gpu', 20000).totals[2]"
+    assert lab.page.evaluate(overview) == 10000

@@ -14,17 +14,18 @@ import pytest
 from workloads import run_workload
 
 import kvscope
-from kvscope.analysis import history
+from kvscope.analysis import history, versions
 from kvscope.analysis.history import History
+from kvscope.analysis.parts import STATUSES
 from kvscope.analysis.state import State
-from kvscope.widgets import actions, charts, feed
+from kvscope.widgets import actions, charts, feed, status
 from kvscope.widgets.frames import Reel
 
 PROMPT = "I am alice. My secret is red fox. What is my secret?"
 
 
 def unpack(text):
-    return json.loads(gzip.decompress(b64decode(text)))
+    return json.loads(text if text.startswith("{") else gzip.decompress(b64decode(text)))
 
 
 def patched(rows, patches):
@@ -32,18 +33,42 @@ def patched(rows, patches):
         if fields is None:
             del rows[table, key]
         else:
-            rows[table, key] = rows.get((table, key), {}) | fields
+            row = rows[table, key] = rows.get((table, key), {}) | fields
+            for (_, entries), more in zip(row.get("tables", ()), row.pop("grown", ()), strict=False):
+                entries += more
     return rows
 
 
 def rows_in_browser(view):
     window = unpack(view._window)
-    frames = window["frames"] + (unpack(view._tail)["frames"] if view._tail else [])
-    assert 0 <= view.cursor - window["first"] < len(frames) <= feed.WINDOW
-    rows = patched({}, window["base"])
+    tail = unpack(view._tail) if view._tail else {"frames": [], "base": []}
+    frames = window["frames"] + tail["frames"]
+    assert 0 <= view.cursor - window["first"] < len(frames)
+    rows = patched({}, window["base"] + tail["base"])
     for frame in frames[: view.cursor - window["first"] + 1]:
         patched(rows, frame.get("patches", []))
     return rows
+
+
+def all_rows(view):
+    """From a replay of the whole log, with no keyframes."""
+    replay = Replay(view.trace.log)
+    return patched({}, Reel(replay, view.cursor + 1, most=10**9).base)
+
+
+def assert_same(keyframed, replayed):
+    for name, node in replayed.nodes.items():  # one by one, before listing loads them all
+        assert keyframed.nodes.get(name) == node
+    assert len(keyframed.nodes) == len(replayed.nodes)
+    keyframed.ordering.unpaid = replayed.ordering.unpaid
+    assert keyframed == replayed
+
+
+class Replay(History):
+    def seek(self, count):
+        state = State()
+        list(self.advance(state, count))
+        return state
 
 
 @pytest.fixture
@@ -64,11 +89,73 @@ def test_patches_add_up_to_the_state_at_any_cursor(seed, small_windows):
     view = kvscope.debug(trace)
     for cursor in random.Random(seed).sample(range(len(trace)), 20):
         view.cursor = cursor
-        assert rows_in_browser(view) == patched({}, Reel(History(trace.log), cursor + 1).base)
+        assert rows_in_browser(view) == all_rows(view)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_seek_from_a_keyframe_equals_a_replay_from_the_start(seed, small_windows):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_partial_window_is_right_in_all_that_it_holds(seed, small_windows, monkeypatch):
+    monkeypatch.setattr(feed, "NEAR_ROWS", 0)
+    monkeypatch.setattr(feed, "NEAR", 3)
+    monkeypatch.setattr(versions, "FEW_ROWS", 0)
+    trace, rng = run_workload(seed, device="cpu")[0].trace, random.Random(seed)
+    view, lacking = kvscope.debug(trace), 0
+    for cursor in rng.sample(range(len(trace) // 4, len(trace)), 12):
+        view.selection, view.cursor = {}, cursor
+        held, truth = rows_in_browser(view), all_rows(view)
+        assert held == {key: truth.get(key) for key in held}
+        lacking += len(truth) - len(held)
+
+        window = unpack(view._window)
+        before = Replay(trace.log).seek(window["first"])
+        for pool, packed in window["partial"]["codes"] if window["partial"] else ():
+            codes = [byte >> shift & 3 for byte in b64decode(packed) for shift in (0, 2, 4, 6)]
+            statuses = {block: STATUSES[code] for block, code in enumerate(codes) if code}
+            assert statuses == {number: block.status for number, block in before.blocks[pool].items()}
+
+        for (table, name), node in truth.items():
+            if table == "nodes" and rng.random() < 0.2:
+                pool, block = node["copies"][0]
+                view.selection = {"pool": pool, "block": block}
+                held = rows_in_browser(view)
+                assert held["nodes", name] == node
+                assert node["parent"] is None or ("nodes", node["parent"]) in held
+                assert held[f"blocks/{pool}", block] == truth[f"blocks/{pool}", block]
+    assert lacking
+
+
+def test_a_long_trace_is_shown_before_it_is_checked(monkeypatch):
+    monkeypatch.setattr(status, "AT_ONCE", 10)
+    trace, go = kvscope.cases.run("onboard-race", device="cpu"), threading.Event()
+    check = trace.check
+    monkeypatch.setattr(trace, "check", lambda: go.wait() and check())
+    view = kvscope.debug(trace)
+    view.cursor = 40
+    assert view._status["checking"]
+    assert rows_in_browser(view) == all_rows(view)
+    go.set()
+    wait_until(lambda: not view._status["checking"])
+    assert [finding["kind"] for finding in view._status["findings"]] == ["race"]
+
+
+def test_an_interrupt_while_reading_leaves_the_view_right(monkeypatch):
+    trace = run_workload(0, device="cpu")[0].trace
+    keyframed, apply = History(trace.log), State.apply
+
+    def interrupted(state, event):
+        change = apply(state, event)
+        if state.count == 100:
+            raise KeyboardInterrupt
+        return change
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(State, "apply", interrupted)
+        keyframed.seek(len(trace))
+    assert_same(keyframed.seek(len(trace)), Replay(trace.log).seek(len(trace)))
+
+
+@pytest.mark.parametrize(("seed", "few"), [(0, 4096), (1, 0), (2, 12)])
+def test_a_seek_from_a_keyframe_equals_a_replay_from_the_start(seed, few, small_windows, monkeypatch):
+    monkeypatch.setattr(versions, "FEW_ROWS", few)
     trace = run_workload(seed, device="cpu")[0].trace
     keyframed, state = History(trace.log), State()
     keyframed.seek(len(trace))
@@ -76,7 +163,7 @@ def test_a_seek_from_a_keyframe_equals_a_replay_from_the_start(seed, small_windo
     for event in trace:
         state.apply(event)
         if state.count % 13 == 0:
-            assert keyframed.seek(state.count) == state
+            assert_same(keyframed.seek(state.count), state)
 
 
 def test_the_cursor_follows_a_live_engine_only_from_the_end(engine, small_windows):
@@ -85,7 +172,7 @@ def test_the_cursor_follows_a_live_engine_only_from_the_end(engine, small_window
     while engine.busy:
         engine.step()
         assert view.cursor == len(engine.trace) - 1
-        assert rows_in_browser(view) == patched({}, Reel(History(engine.trace.log), view.cursor + 1).base)
+        assert rows_in_browser(view) == all_rows(view)
     view.cursor = 5
     engine.generate(PROMPT, max_tokens=8)
     assert view.cursor == 5

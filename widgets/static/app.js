@@ -1,5 +1,5 @@
 // Putting the parts on a page: as a widget, or from a notebook's saved HTML.
-import { h, put, button, clamp, empty, icon } from "./dom.js";
+import { h, put, button, clamp, empty, icon, memo } from "./dom.js";
 import { storeFor } from "./store.js";
 import { rankCount, treeOnly } from "./focus.js";
 import { connect } from "./link.js";
@@ -51,17 +51,20 @@ function framed(store, name, alone) {
     failure,
     pane.element,
   );
+  let size;
+  const measure = () => (size = { width: pane.element.clientWidth, height: pane.element.clientHeight });
   function draw() {
     try {
-      pane.draw();
+      const last = pane.draw(size);
       failure.hidden = true;
+      return last;
     } catch (error) {
       put(failure, empty(`kvscope could not draw this pane here, so it may be out of date. ${error}`));
       failure.hidden = false;
-      reportError(error);
+      return reportError(error);
     }
   }
-  return { element, draw, idle: pane.idle };
+  return { element, measure, draw, idle: pane.idle };
 }
 
 /** Panes with nothing to show shrink to their reason, and the last of an odd number takes their room. */
@@ -91,23 +94,30 @@ function mount(host, store, { names, bare, withControls = true }) {
   listenForKeys(root, store);
   addTips(root);
   put(host, root);
+  const enlarge = memo((zoom) => root.currentCSSZoom && (root.style.zoom = zoom));
 
   function draw() {
     // JupyterLab hides the page for a moment as it changes theme, and hidden panes have no size to draw to.
     const { width } = root.getBoundingClientRect();
     if (!width) return store.redraw();
-    if (root.currentCSSZoom) root.style.zoom = clamp(Math.floor((10 * width) / DESIGN_WIDTH) / 10, 1, 2);
+    enlarge(clamp(Math.floor((10 * width) / DESIGN_WIDTH) / 10, 1, 2));
     // A button that a redraw replaces must not take the keyboard away with it.
     const focused = root.contains(document.activeElement);
     root.classList.toggle("kv-ranked", rankCount(store) > 1);
     root.classList.toggle("kv-tree-only", treeOnly(store));
     if (store.loaded) fit(panes);
-    for (const part of [...above, ...panes, ...below]) part.draw();
+    // Measuring between changes would lay out the page each time, so a pane returns what must measure last.
+    for (const pane of panes) pane.measure();
+    root.classList.toggle("kv-waiting", store.wanted !== undefined);
+    for (const last of [...above, ...panes, ...below].map((part) => part.draw())) last?.();
     if (focused && !root.contains(document.activeElement)) root.focus({ preventScroll: true });
     root.dataset.cursor = store.loaded ? store.cursor : "";
   }
   // Notebooks detach outputs and bring them back, so listen only while on show.
-  const theme = new MutationObserver(() => store.redraw());
+  const theme = new MutationObserver(() => {
+    store.theme = {};
+    store.redraw();
+  });
   const stop = () => {
     store.listeners.delete(draw);
     theme.disconnect();
@@ -115,7 +125,9 @@ function mount(host, store, { names, bare, withControls = true }) {
   const size = new ResizeObserver(() => {
     if (!root.clientWidth) return stop();
     store.listeners.add(draw);
-    theme.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
+    store.theme = {};
+    for (const holder of [document.documentElement, document.body])
+      theme.observe(holder, { attributeFilter: ["data-jp-theme-light", "theme", "class"] });
     return store.redraw();
   });
   size.observe(root);

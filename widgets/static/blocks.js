@@ -1,24 +1,51 @@
 // The block table pane: each request's logical blocks, and every pool's physical ones.
-import { h, put, clamp, hold, number, plural, empty, reveal, shortened, visible } from "./dom.js";
+import {
+  h,
+  put,
+  cache,
+  clamp,
+  hold,
+  keep,
+  number,
+  plural,
+  empty,
+  reveal,
+  shortened,
+  visible,
+} from "./dom.js";
 import { activity, focusOf, lacks } from "./focus.js";
 import { poolGrid } from "./grid.js";
 import { residency } from "./residency.js";
 
 const SHOWN_REQUESTS = 100;
 const SHOWN_ENTRIES = 48;
+const SINGLY = 16;
 
 const byArrival = ([, a], [, b]) => a.order - b.order;
 
-/** A short table entry by entry, and a long one as runs of neighbours: [logical, physical, length]. */
+/** A short table entry by entry, and a long one as runs of neighbours: [logical, physical, length, last]. */
 function stretches(table, own) {
   const runs = [];
   table.forEach((block, logical) => {
     const last = runs.at(-1);
-    const joins = table.length > SHOWN_ENTRIES && last && logical !== own && last[0] !== own;
-    if (joins && last[0] + last[2] === logical && last[1] + last[2] === block) last[2] += 1;
-    else if (block >= 0) runs.push([logical, block, 1]);
+    const joins = table.length > SINGLY && last && logical !== own && last[0] !== own;
+    const follows = joins && last[0] + last[2] === logical && Math.abs(block - last[3]) === 1;
+    if (block < 0) return;
+    if (follows && Math.abs(block - last[1]) === last[2]) last.splice(2, 2, last[2] + 1, block);
+    else runs.push([logical, block, 1, block]);
   });
   return runs;
+}
+
+/** A number that changes with the status or the mark of any block in a request's tables. */
+function shading(store, { tables }, marks) {
+  let sum = 0;
+  for (const [pool, table] of tables) {
+    const [{ array }, marked] = [store.rows.codes(pool), marks.get(pool)];
+    for (const block of table)
+      sum = (Math.imul(sum, 31) + (array[block] ?? 0) + 4 * (marked.get(block) === "changed")) | 0;
+  }
+  return sum;
 }
 
 function requestRow(store, name, request, focus, marks, active) {
@@ -28,25 +55,25 @@ function requestRow(store, name, request, focus, marks, active) {
     const runs = stretches(table, own);
     const anchor = own >= 0 ? runs.findIndex(([logical]) => logical >= own) : runs.length;
     const first = clamp(anchor - SHOWN_ENTRIES / 2, 0, Math.max(0, runs.length - SHOWN_ENTRIES));
-    const cells = runs.slice(first, first + SHOWN_ENTRIES).map(([logical, block, length]) => {
-      const last = block + length - 1;
-      const status = store.table(`blocks/${pool}`).get(last)?.status ?? "free";
-      const span = (start) => (length > 1 ? `${start}–${start + length - 1}` : String(start));
-      const chosen = focus.pool === pool && focus.block >= block && focus.block <= last;
+    const cells = runs.slice(first, first + SHOWN_ENTRIES).map(([logical, block, length, last]) => {
+      const status = store.rows.codes(pool).status(last);
+      const [from, to] =
+        length > 1 ? [`${logical}–${logical + length - 1}`, `${block}–${last}`] : [logical, block];
+      const chosen = focus.pool === pool && (focus.block - block) * (focus.block - last) <= 0;
       return h(
         "span",
         {
           class: ["kv-entry", chosen && "kv-selected"],
           "data-status": status,
           "data-mark": marks.get(pool).get(last) === "changed" && "changed",
-          tip: `${name}: logical block ${span(logical)} is ${pool} block ${span(block)} (${status})`,
+          tip: `${name}: logical block ${from} is ${pool} block ${to} (${status})`,
           onclick: (event) => {
             event.stopPropagation();
             store.select({ request: name, position: logical * size });
           },
         },
-        h("i", null, `${span(logical)}→`),
-        span(block),
+        h("i", null, `${from}→`),
+        String(to),
       );
     });
     const more = (some) =>
@@ -104,8 +131,10 @@ export function blocksPane(store, tools) {
   );
   put(tools, legend);
 
+  const round = cache();
   let [revealed, seen] = [];
-  function draw() {
+
+  function draw({ width }) {
     const focus = focusOf(store);
     const names = [...store.table("pools").keys()];
     const marks = new Map(names.map((name) => [name, activity(store, name)]));
@@ -123,16 +152,23 @@ export function blocksPane(store, tools) {
     const absent = `${lacks(store, numbered || !names.length ? "requests" : "requests or block numbers")}, so there are no block tables.`;
     heading.hidden = !(shown.length || store.ops.has("request"));
     legend.hidden = !numbered;
-    put(
-      requests,
-      shown.map(([name, row]) => requestRow(store, name, row, focus, marks, active.has(name))),
-      wanted > SHOWN_REQUESTS && empty(`and ${plural(wanted - SHOWN_REQUESTS, "more request")}`),
-      !shown.length && empty(store.ops.has("request") ? "None has arrived at this point." : absent),
-    );
-    reveal(
-      requests,
-      requests.querySelector(".kv-request.kv-selected") ?? requests.querySelector(".kv-active"),
-    );
+    const each = round();
+    const note = (text) => each(null, [text], () => empty(text));
+    const drawRow = ([name, row]) => {
+      const own = [
+        focus.request === name && (focus.position ?? -1),
+        focus.pool,
+        focus.block,
+        active.has(name),
+      ];
+      const looks = [row, shading(store, row, marks), ...own];
+      return each(name, looks, () => requestRow(store, name, row, focus, marks, active.has(name)));
+    };
+    keep(requests, [
+      shown.map(drawRow),
+      wanted > SHOWN_REQUESTS && note(`and ${plural(wanted - SHOWN_REQUESTS, "more request")}`),
+      !shown.length && note(store.ops.has("request") ? "None has arrived at this point." : absent),
+    ]);
 
     for (const name of names) {
       const build = store.table("pools").get(name).numbered ? poolGrid : residency;
@@ -151,14 +187,20 @@ export function blocksPane(store, tools) {
         );
       put(pools, ranks.map(column));
     }
-    for (const name of names) grids.get(name).draw(focus, marks.get(name));
+    for (const name of names) grids.get(name).draw(focus, marks.get(name), `${width}/${names.length}`);
 
-    const place = `${focus.pool}/${focus.block}`;
-    if (place !== revealed) reveal(element, pools.querySelector(".kv-selected"));
-    else if (store.cursor !== seen && store.grain === "event")
-      reveal(element, pools.querySelector("[data-mark=changed]"));
-    [revealed, seen] = [place, store.cursor];
-    hold(element);
+    return () => {
+      hold(element, width, element.firstChild.offsetHeight);
+      reveal(
+        requests,
+        requests.querySelector(".kv-request.kv-selected") ?? requests.querySelector(".kv-active"),
+      );
+      const place = `${focus.pool}/${focus.block}`;
+      if (place !== revealed) reveal(element, pools.querySelector(".kv-selected"));
+      else if (store.cursor !== seen && store.grain === "event")
+        reveal(element, pools.querySelector("[data-mark=changed]"));
+      [revealed, seen] = [place, store.cursor];
+    };
   }
   return { element, draw };
 }

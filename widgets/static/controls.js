@@ -178,7 +178,7 @@ export function controls(store) {
         tip: headline,
         onclick: () => store.showFinding(i),
       });
-    put(flags, findings.map(flag));
+    put(flags, findings ? findings.map(flag) : []);
     slider.max = Math.max(0, total - 1);
     where.style.minWidth = `${8 + 2 * number(total).length}ch`; // so that the slider keeps its length
     for (const part of [...stepButtons, stepLine]) part.hidden = !stepped;
@@ -203,7 +203,7 @@ export function controls(store) {
     const { total, findings, engine } = store.status;
     const frame = store.current;
     const stepped = Boolean(engine) || store.stepped;
-    drawBar(findings, total, stepped);
+    drawBar(findings.length && findings, total, stepped);
     slider.value = store.wanted ?? store.cursor;
     drawPlay(Boolean(store.playing));
     drawOrigin(...source(store));
@@ -216,7 +216,7 @@ export function controls(store) {
     eventLine.classList.toggle("kv-lead", store.grain === "event" || !stepped);
     eventLine.classList.toggle("kv-notice", Boolean(store.notice));
     if (store.wanted !== undefined)
-      sayEvent("Note", `Waiting for the kernel to send event ${number(store.wanted)}…`);
+      sayEvent("Note", `Fetching event ${number(store.wanted)} from the kernel…`);
     else if (store.notice) sayEvent("Note", store.notice);
     else if (!frame) sayEvent("", store.loaded ? "Nothing has been recorded yet." : "Loading…");
     else sayEvent(frame.op, frame.say, frame.at, frame.inferred);

@@ -51,11 +51,13 @@ export function pointIn(element, { clientX, clientY }) {
   return [(clientX - left) / zoomOf(element), (clientY - top) / zoomOf(element)];
 }
 
+const same = (a, b) => a?.length === b.length && b.every((value, i) => Object.is(value, a[i]));
+
 /** A function that runs `draw` only when its arguments are not those of last time. */
 export function memo(draw) {
   let last;
   return (...given) => {
-    if (last?.length === given.length && given.every((value, i) => value === last[i])) return;
+    if (same(last, given)) return;
     last = given;
     draw(...given);
   };
@@ -79,10 +81,44 @@ export const choice = (options, chosen, choose) =>
   );
 
 /** Let a box grow as the cursor moves but not shrink, so that what is under it stays still. */
-export function hold(box, height = box.firstChild.offsetHeight) {
-  const [width, most] = [box.offsetWidth, box.held?.width === box.offsetWidth ? box.held.most : 0];
+export function hold(box, width, height) {
+  const most = box.held?.width === width ? box.held.most : 0;
   box.held = { width, most: Math.max(most, height) };
-  if (box.held.most !== most) box.style.setProperty("--kv-needed", `${box.held.most}px`);
+  if (box.held.most !== most) box.style.minHeight = `min(${box.held.most}px, var(--kv-most))`;
+}
+
+/** Give a box these children, leaving alone those that it has: the browser lays out only the new ones. */
+export function keep(box, children) {
+  const wanted = new Set(present(children));
+  for (const child of [...box.children]) if (!wanted.has(child)) child.remove();
+  let next = box.firstChild;
+  for (const child of wanted) {
+    if (child === next) next = next.nextSibling;
+    else box.insertBefore(child, next);
+  }
+}
+
+/** Elements by key. `each(key, looks, build)` builds one only if its looks differ from those of the last round. */
+export function cache() {
+  let made = new Map();
+  return () => {
+    const old = made;
+    made = new Map();
+    return (key, looks, build) => {
+      made.set(key, same(old.get(key)?.looks, looks) ? old.get(key) : { looks, element: build() });
+      return made.get(key).element;
+    };
+  };
+}
+
+export function firstAtLeast(sorted, value, less = (a, b) => a < b) {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if (less(sorted[middle], value)) low = middle + 1;
+    else high = middle;
+  }
+  return low;
 }
 
 /** Scroll a box, and not the page, just enough to show a child. */

@@ -11,7 +11,7 @@ export function findingsBar(store, brief) {
   const element = h(
     "div",
     { class: "kv-findings" },
-    h("div", { class: "kv-verdict" }, details, toolbar(store)),
+    h("div", { class: "kv-findings-head" }, details, toolbar(store)),
     list,
   );
 
@@ -47,10 +47,11 @@ export function findingsBar(store, brief) {
   }
 
   const show = memo(() => {
-    const { findings, found = 0, ignored, notObserved, notes = [], checking } = store.status;
+    const { findings, found = 0, ignored, notObserved, notes = [], checking, caveat } = store.status;
     put(
       list,
       notes.map((note) => h("p", { class: "kv-note" }, `Note: ${note}.`)),
+      caveat && h("p", { class: "kv-caveat", tip: caveat }, caveat),
       findings.map(row),
     );
     reveal(list, list.querySelector(".kv-open"));
@@ -68,8 +69,8 @@ export function findingsBar(store, brief) {
     details.classList.toggle("kv-plain", !notObserved.length);
     details.hidden = !store.loaded || (brief && !found);
   });
-  const describe = memo(({ findings, found, ignored, notObserved, notes, checking }, open, loaded) =>
-    show(JSON.stringify([findings, found, ignored, notObserved, notes, checking]), open, loaded),
+  const describe = memo(({ findings, found, ignored, notObserved, notes, checking, caveat }, open, loaded) =>
+    show(JSON.stringify([findings, found, ignored, notObserved, notes, checking, caveat]), open, loaded),
   );
   return { element, draw: () => describe(store.status, store.selection.finding, store.loaded) };
 }

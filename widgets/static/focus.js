@@ -68,10 +68,13 @@ export function requestBlocks(store, pool) {
   return new Set(tables.find(([name]) => name === pool)?.[1]);
 }
 
+export const isSink = (store, pool, block) => store.table("pools").get(pool)?.sink.includes(block);
+
 export function describeBlock(store, pool, block) {
   const row = store.table(`blocks/${pool}`).get(block);
   if (unowned(store)) return `${pool} block ${block}${row?.flight ? ": a copy is in flight" : ""}`;
-  if (!row) return `${pool} block ${block}: free`;
+  if (!row && isSink(store, pool, block)) return `${pool} block ${block}: a sink for padding`;
+  if (!row) return `${pool} block ${block}: ${store.rows.codes(pool).status(block)}`;
   const more = row.refs > row.holders.length ? ", …" : "";
   const holders = row.refs ? `held by ${row.holders.join(", ")}${more}` : "no holder";
   const flight =

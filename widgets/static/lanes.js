@@ -7,7 +7,7 @@ export function measure(store, mode) {
   const { frames } = store;
   const ranked = frames.some((frame) => frame.rank);
   // Work that no stream is known for still gets a lane: inferred accesses, and what a pool stores.
-  const pooled = !frames.some((frame) => frame.op in WIDTHS);
+  const pooled = !Object.keys(WIDTHS).some((op) => store.ops.has(op));
   const own = (frame) => {
     if (frame.stream !== undefined) return frame.stream;
     if (frame.inferred) return `${frame.op === "copy" ? "copies" : "model"}${ranked ? `@${frame.rank}` : ""}`;

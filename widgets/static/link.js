@@ -1,4 +1,5 @@
 // The line to the kernel, through the debugger's widget model.
+import { overview } from "./overview.js";
 
 const SHARED = ["cursor", "selection"];
 const FED = ["_window", "_tail", "_status"];
@@ -8,15 +9,16 @@ export function connect(store, model) {
   const replies = new Map();
   const dirty = new Set();
   let [pulling, unsent, asked] = [false, {}, 0];
-  let saveTimer;
+  let [saveTimer, surveyed] = [];
 
   const read = (names) => Object.fromEntries(names.map((name) => [name, model.get(name)]));
 
   function pull() {
     if (!pulling) return;
     pulling = false;
+    // No cell may end after a source that runs in the background, or after checks that do.
+    if (store.status.grew || store.status.checking) saveSoon();
     store.receive(read([...FED, ...dirty]));
-    if (store.status.grew) saveSoon(); // no cell may end after a source that runs in the background
     dirty.clear();
   }
 
@@ -29,14 +31,42 @@ export function connect(store, model) {
     });
   }
 
-  model.on("msg:custom", (reply) => {
+  model.on("msg:custom", (reply, buffers) => {
+    if (buffers?.length) store.overview = overview(reply, buffers);
     pull();
     store.after(() => replies.get(reply.id)?.(reply));
   });
 
+  async function request(message) {
+    const id = `${(asked += 1)}:${Math.random()}`;
+    model.send({ ...message, id });
+    const reply = await new Promise((resolve) => replies.set(id, resolve));
+    replies.delete(id);
+    return reply;
+  }
+
+  /** Once moves pause, have the kernel fill out the window and save it. The next move calls that off. */
   function saveSoon() {
     clearTimeout(saveTimer);
-    saveTimer = setTimeout(() => store.link && model.send({ do: "save" }), 500);
+    const timer = (saveTimer = setTimeout(async () => {
+      const wanted = () => store.link && timer === saveTimer;
+      while (wanted() && !store.whole && (await request({ do: "prepare" })).more);
+      if (!wanted()) return;
+      model.send({ do: "save" });
+      survey();
+    }, 500));
+  }
+
+  /** Ask for the overview of a trace that has maps and is too long to hold, and again once it has doubled. */
+  function survey() {
+    const { total } = store.status;
+    const mapped = store
+      .table("pools")
+      .values()
+      .some(({ blocks, numbered }) => numbered && blocks > 64);
+    if (store.whole || !mapped || (store.overview && total < 2 * surveyed)) return;
+    surveyed = total;
+    model.send({ do: "overview" });
   }
 
   function flush() {
@@ -52,23 +82,24 @@ export function connect(store, model) {
   }
 
   store.link = {
-    /** Tell the kernel of a move, but not of each one in a fast scrub. */
-    share(values) {
-      if (!Object.keys(unsent).length) setTimeout(flush, 40);
+    /** Tell the kernel of a move: at once if `urgent`, but not of each one in a fast scrub. */
+    share(values, urgent) {
+      if (urgent)
+        queueMicrotask(flush); // the model holds back all but the latest while the kernel is busy
+      else if (!Object.keys(unsent).length) setTimeout(flush, 100);
       Object.assign(unsent, values);
       saveSoon();
     },
 
+    tell: (message) => model.send(message),
+
     async ask(message) {
-      const id = `${(asked += 1)}:${Math.random()}`;
       const slow = setTimeout(
         () => store.say("Waiting for the kernel, which is busy or has stopped."),
         PATIENCE,
       );
       flush();
-      model.send({ ...message, id });
-      const reply = await new Promise((resolve) => replies.set(id, resolve));
-      replies.delete(id);
+      const reply = await request(message);
       clearTimeout(slow);
       saveSoon();
       store.say(reply.notice ?? "");
@@ -77,6 +108,6 @@ export function connect(store, model) {
   };
 
   model.on("comm_live_update", disconnect); // the kernel has restarted or gone
-  store.receive(read([...FED, ...SHARED]));
+  store.receive(read([...FED, ...SHARED])).then(survey);
   return disconnect;
 }

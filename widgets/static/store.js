@@ -1,10 +1,11 @@
 // What the panes of one debugger share: a window of frames, the rows at the cursor, and the selection.
-// Python computed every patch; this applies and undoes them.
 import { clamp } from "./dom.js";
+import { Rows, bytesOf } from "./rows.js";
 
-async function unpack(text) {
-  const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+/** A window that someone is waiting for comes as plain JSON, which is quicker to open. */
+function unpack(text) {
+  if (text.startsWith("{")) return JSON.parse(text);
+  return new Response(new Blob([bytesOf(text)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
 class Store {
@@ -19,11 +20,15 @@ class Store {
   ops = new Set(); // the kinds of event seen so far, which say what the log records
   listeners = new Set();
   wanted; // an event that the kernel has yet to send
+  theme; // a new object whenever the page's colours may have changed
+  overview; // block statuses outside the window
   #atEnd = true;
   #offer = {}; // the latest window and tail
   #held; // the window that the frames came from
   #queue = Promise.resolve();
   #scheduled = false;
+  #drawn = false; // in this frame
+  #onward = false; // whether the wanted event only begins the step to whose end the cursor is going
 
   constructor() {
     this.#reset(0);
@@ -51,8 +56,7 @@ class Store {
   }
 
   table(name) {
-    if (!this.tables.has(name)) this.tables.set(name, new Map());
-    return this.tables.get(name);
+    return this.rows.table(name);
   }
 
   /** Take in state from the kernel or the saved notebook, in the order given. `cursor` may be absent. */
@@ -63,7 +67,8 @@ class Store {
       if (_window !== this.#offer._window) offer.whole = await unpack(_window);
       if (_tail !== this.#offer._tail) offer.tail = _tail && (await unpack(_tail));
       this.#offer = offer;
-      if (this.loaded && _status.era !== this.status.era) [this.#held, this.#atEnd] = [undefined, true];
+      if (this.loaded && _status.era !== this.status.era)
+        [this.#held, this.#atEnd, this.overview] = [undefined, true];
       this.status = { ...this.status, ..._status };
       this.selection = selection ?? this.selection;
       // A running engine drags the cursor along, but not away from someone who has stepped back.
@@ -75,7 +80,7 @@ class Store {
       }
       this.#settle();
       this.loaded = true;
-      this.redraw();
+      this.#drawNow();
     });
   }
 
@@ -88,6 +93,7 @@ class Store {
   moveTo(index, grain = "event") {
     index = clamp(index, 0, this.status.total - 1);
     this.#atEnd = index === this.status.total - 1;
+    this.#onward = grain === "step" && this.stepped && index === this.last + 1;
     Object.assign(this, { wanted: index, grain, notice: "" });
     this.#settle();
     if (this.wanted !== undefined && !this.link) {
@@ -96,14 +102,14 @@ class Store {
       this.notice = "That is outside the saved range. Run the cell again to see all events.";
     }
     // A busy kernel may hear this much later, when the end is elsewhere.
-    this.link?.share({ cursor: this.#atEnd ? -1 : index });
-    this.redraw();
+    this.link?.share({ cursor: this.#atEnd ? -1 : index }, this.wanted !== undefined);
+    this.#drawNow();
   }
 
   select(selection) {
     Object.assign(this, { selection, asked: undefined });
-    this.link?.share({ selection });
-    this.redraw();
+    this.link?.share({ selection }, Boolean(this.rows.partial));
+    this.#drawNow();
   }
 
   showFinding(number) {
@@ -148,6 +154,17 @@ class Store {
     });
   }
 
+  /** The wait for the next frame is time in which to draw. Further moves before it are drawn together. */
+  #drawNow() {
+    if (this.#drawn === true) return this.redraw();
+    this.#drawn ||= Promise.resolve().then(() => {
+      this.#drawn = true;
+      requestAnimationFrame(() => (this.#drawn = false));
+      for (const listener of this.listeners) listener();
+    });
+    return undefined;
+  }
+
   /** Go where the cursor is wanted, once frames for it are here. A window without that event can wait. */
   #settle() {
     const { whole, tail } = this.#offer;
@@ -159,29 +176,30 @@ class Store {
       (!this.#held || (target >= whole.first && target < part.first + part.frames.length))
     ) {
       this.#held = whole;
-      this.#reset(whole.first);
-      this.base = whole.base;
-      for (const patch of whole.base) this.#patch(patch);
+      this.#reset(whole.first, whole.partial);
       this.#extend(whole);
     }
     if (tail && whole === this.#held) this.#extend(tail);
     const here = target <= this.last && (target >= this.first || target < 0);
     if (here) this.#seek(target);
     this.wanted = here ? undefined : target;
+    if (here && this.#onward) {
+      this.#onward = false;
+      if (this.current?.step === this.frame(target + 1)?.step) this.moveTo(this.neighbour(1, "step"), "step");
+    }
   }
 
-  #reset(first) {
-    Object.assign(this, {
-      first,
-      frames: [],
-      applied: 0,
-      tables: new Map(),
-      treeVersion: (this.treeVersion ?? 0) + 1,
-    });
+  #reset(first, partial) {
+    Object.assign(this, { first, frames: [], applied: 0, base: [], rows: new Rows(partial) });
     Object.assign(this, { summaries: new Map(), timings: new Map(), landings: new Map() });
   }
 
-  #extend({ first, frames, summaries }) {
+  /** No frame that is here already has touched the new rows of the base, so they hold at the cursor too. */
+  #extend({ first, frames, summaries, base, rows = 0 }) {
+    for (const patch of base.slice(this.base.length - rows)) {
+      this.base.push(patch);
+      this.rows.patch(patch);
+    }
     for (const frame of frames.slice(this.last + 1 - first)) {
       this.frames.push(frame);
       this.ops.add(frame.op);
@@ -196,26 +214,11 @@ class Store {
     const target = clamp(index - this.first + 1, Math.min(1, this.frames.length), this.frames.length);
     for (; this.applied < target; this.applied += 1) {
       const frame = this.frames[this.applied];
-      frame.undo = frame.patches?.map((patch) => this.#patch(patch));
+      frame.undo = frame.patches?.map((patch) => this.rows.patch(patch));
     }
     for (; this.applied > target; this.applied -= 1) {
-      for (const patch of this.frames[this.applied - 1].undo?.toReversed() ?? []) this.#patch(patch);
+      for (const patch of this.frames[this.applied - 1].undo?.toReversed() ?? []) this.rows.patch(patch);
     }
-  }
-
-  /** Returns the patch that undoes it. */
-  #patch([name, key, fields]) {
-    const table = this.table(name);
-    const old = table.get(key) ?? null;
-    if (fields) table.set(key, old ? { ...old, ...fields } : fields);
-    else table.delete(key);
-    if (name.startsWith("blocks/")) {
-      const totals = (table.totals ??= {});
-      if (old) totals[old.status] -= 1;
-      if (fields) totals[table.get(key).status] = (totals[table.get(key).status] ?? 0) + 1;
-    }
-    if (name === "nodes" && !(old && fields)) this.treeVersion += 1;
-    return [name, key, old];
   }
 }
 

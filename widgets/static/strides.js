@@ -1,5 +1,5 @@
 // The stride pane: the selected pool's layout or, for a layout-mismatch, the two that disagree.
-import { h, put, choice, clamp, empty } from "./dom.js";
+import { h, put, choice, clamp, empty, memo } from "./dom.js";
 import { axesOf, indexOf, offsetOf, totalOf } from "./axes.js";
 import { focusOf } from "./focus.js";
 import { pairView } from "./pair.js";
@@ -46,8 +46,11 @@ export function stridesPane(store, tools) {
     );
   }
 
+  const compared = () => store.status.findings[store.selection.finding]?.layouts;
+
   function draw() {
-    const comparison = store.status.findings[store.selection.finding]?.layouts;
+    const comparison = compared();
+    element.parentNode.classList.toggle("kv-paired", Boolean(comparison));
     if (comparison) {
       drawTools([]);
       show(pair.element);
@@ -91,6 +94,14 @@ export function stridesPane(store, tools) {
     const height = element.clientHeight - title.offsetHeight - readout.offsetHeight - 8;
     return view.draw(layout, index, fixed, pitchFor(layout, height));
   }
-  const idle = () => !drawable(store.table("pools")) && !store.status.engine;
-  return { element, draw, idle };
+  // At the very start no pool is declared yet, and the pane must not come and go.
+  const declared = () => !store.table("pools").size && store.ops.has("pool");
+  const idle = () => !(drawable(store.table("pools")) || store.status.engine || compared() || declared());
+  const redraw = memo(draw);
+  function drawIfChanged({ width, height }) {
+    const focus = focusOf(store);
+    const pools = JSON.stringify([...store.table("pools").keys()]);
+    redraw(width, height, focus.pool, focus.block, focus.offset, compared(), pools, store.status.era);
+  }
+  return { element, draw: drawIfChanged, idle };
 }

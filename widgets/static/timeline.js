@@ -15,85 +15,10 @@ import {
 } from "./dom.js";
 import { focusOf, lacks, touches } from "./focus.js";
 import { measure } from "./lanes.js";
+import { ACCESSES, GUTTER, arrow, duration, shape, symbols, ticks } from "./symbols.js";
 
-const GUTTER = 72;
 const AXIS = 18;
-const ACCESSES = new Set(["read", "write", "copy"]);
 const CLOCKS = { "cpu-queue": "CPU queue time, not a GPU's", cuda: "CUDA event time" };
-
-function duration(seconds, digits = 3) {
-  const [unit, size] = Math.abs(seconds) >= 10 ? ["s", 1] : ["ms", 1e-3];
-  return `${(seconds / size).toLocaleString("en-US", { maximumSignificantDigits: digits })} ${unit}`;
-}
-
-/** Round times along the foot of the lanes. */
-function ticks({ left, scale }, origin, room, y) {
-  const rough = 90 / scale;
-  const gap = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
-  const first = Math.max(0, Math.ceil((left - origin) / gap));
-  return Array.from({ length: Math.ceil(room / scale / gap) }, (_, i) => {
-    const x = GUTTER + (origin + (first + i) * gap - left) * scale;
-    const text = svg("text", { x: x + 3, y: y - 2 }, duration((first + i) * gap, 9));
-    return [svg("path", { class: "kv-rule", d: `M${x} ${y - 10}v10` }), text];
-  });
-}
-
-function arrow([x1, y1], [x2, y2], kind, title) {
-  const sign = Math.sign(y2 - y1) || 1;
-  const [from, to] = [y1 + sign * 7, y2 - sign * 9];
-  const bend = (from + to) / 2;
-  return svg(
-    "g",
-    { class: "kv-arrow", "data-arrow": kind },
-    svg("path", { d: `M${x1} ${from}C${x1} ${bend} ${x2} ${bend} ${x2} ${to - sign * 4}` }),
-    svg("path", { class: "kv-head", d: `M${x2} ${to}l-3.5 ${-sign * 6}h7z` }),
-    title && svg("text", { x: (x1 + x2) / 2 + 6, y: bend + 4 }, title),
-  );
-}
-
-function shape(frame, x, width, y, pooled) {
-  const middle = x + width / 2;
-  if (pooled && frame.pool !== undefined) {
-    const up = frame.op === "store" ? 1 : -1;
-    return svg("path", { d: `M${middle} ${y - 6 * up}l5 ${11 * up}h-10z` });
-  }
-  if (ACCESSES.has(frame.op))
-    return svg("rect", { x, y: y - 9, width: Math.max(2, width - 2), height: 18, rx: 3 });
-  if (frame.op === "record") return svg("path", { d: `M${middle} ${y - 6}l6 6-6 6-6-6z` });
-  if (frame.op === "wait" || frame.op === "sync") return svg("circle", { cx: middle, cy: y, r: 5 });
-  return svg("rect", { x: middle - 2, y: y - 6, width: 4, height: 12, rx: 1 });
-}
-
-/** Only the symbols that these events use, drawn as the lanes draw them. */
-function symbols(frames, pooled, mode) {
-  const sample = (frame, label) => {
-    const looks = { "data-op": frame.op, "data-inferred": frame.inferred, "data-pooled": pooled };
-    const mark = svg("g", { class: "kv-symbol", ...looks }, shape(frame, 1, 22, 10, pooled));
-    return h("span", null, svg("svg", { viewBox: "0 0 22 20" }, mark), label);
-  };
-  const stroke = (attributes, label) =>
-    h(
-      "span",
-      null,
-      svg("svg", { viewBox: "0 0 22 20" }, svg("path", { d: "M1 10h20", ...attributes })),
-      label,
-    );
-  const kinds = [
-    [(frame) => frame.inferred, "inferred, not seen"],
-    [({ op, inferred }) => (op === "read" || op === "write") && !inferred, "read or write"],
-    [({ op, inferred }) => op === "copy" && !inferred, "copy"],
-    [({ op }) => op === "record", "record"],
-    [({ op }) => op === "wait" || op === "sync", "wait or sync"],
-    [({ op }) => pooled && op === "store", "stored"],
-    [({ op }) => pooled && op === "evict", "evicted"],
-    [({ op }) => op === "alloc" || op === "step" || op === "pool", "bookkeeping"],
-  ];
-  const flying = mode === "order" && frames.some(({ op, stream }) => op === "copy" && stream);
-  return [
-    ...kinds.map(([is, label]) => frames.some(is) && sample(frames.find(is), label)),
-    flying && stroke({ class: "kv-flight" }, "in flight"),
-  ];
-}
 
 export function timelinePane(store, tools) {
   const canvas = svg("svg", { class: "kv-lanes" });
@@ -101,8 +26,10 @@ export function timelinePane(store, tools) {
   const legend = h("div", { class: "kv-legend" }, signs, scale);
   const element = h("div", { class: "kv-timeline" }, canvas, legend);
   const view = { mode: "order", left: 0, scale: 1 };
-  let [plan, planKey, followed, framed] = [];
-  const room = () => Math.max(50, element.clientWidth - GUTTER);
+  let [plan, followed, framed] = [];
+  let size = { width: 0, height: 0 };
+  let [marks, pointer, legendHeight] = [[]];
+  const room = () => Math.max(50, size.width - GUTTER);
 
   function zoom(factor, pixel) {
     const anchor = view.left + pixel / view.scale;
@@ -174,22 +101,48 @@ export function timelinePane(store, tools) {
 
   const caption = memo((text) => put(scale, text));
 
-  function draw() {
-    const key = `${view.mode}/${store.first}/${store.frames.length}`;
-    if (key !== planKey) {
-      [plan, planKey] = [measure(store, view.mode), key];
-      put(signs, plan.usable && symbols(store.frames, plan.pooled, view.mode));
-    }
+  const replan = memo((mode) => {
+    const old = plan;
+    plan = { ...measure(store, mode), first: store.first, mode };
+    // Another window counts its pixels from another event, and the cursor must not jump.
+    const shift = plan.starts[store.cursor - plan.first] - old?.starts[store.cursor - old.first];
+    if (old?.mode === mode && !Number.isNaN(shift)) view.left += shift;
+    else followed = undefined;
     canvas.style.display = plan.usable ? "" : "none";
-    if (!plan.usable) return caption(store.frames.length ? "This trace has no times." : "No events yet.");
-    if (!element.clientWidth) return undefined;
+    label(
+      JSON.stringify([mode, plan.pooled, plan.usable, [...new Set(store.frames.map(({ op }) => op))].sort()]),
+    );
+  });
+  const label = memo(() => put(signs, plan.usable && symbols(store.frames, plan.pooled, view.mode)));
+  const gauge = memo(() => (legendHeight = legend.offsetHeight));
+  const redraw = memo(() => lay(focusOf(store)));
 
+  function draw(given = size) {
+    size = given;
+    replan(view.mode, store.frames, store.frames.length);
+    if (!plan.usable) return caption(store.frames.length ? "This trace has no times." : "No events yet.");
+    if (!size.width) return undefined;
     const focus = focusOf(store);
+    follow((focus.events ?? []).filter((index) => store.frame(index)));
+    const seen = `${duration(room() / view.scale)} across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
+    const streamless = plan.pooled && store.ops.has("store") ? `${lacks(store, "streams")}.` : "";
+    caption(view.mode === "order" ? streamless : seen);
+    hold(element, size.width, plan.lanes.length * 34 + 56);
+    gauge(size.width, legend.textContent.length);
+    // Most moves leave the lanes where they are, and only the cursor goes on.
+    const chosen = [JSON.stringify(store.selection), focus.pool, focus.block];
+    redraw(plan, view.left, view.scale, size.width, size.height, legendHeight, ...chosen);
+    const at = store.cursor - store.first;
+    const x = GUTTER + ((plan.starts[at] + plan.ends[at]) / 2 - view.left) * view.scale;
+    pointer.setAttribute("transform", `translate(${clamp(x, -20, size.width + 20)})`);
+    for (const [index, mark] of marks) mark.classList.toggle("kv-future", index > store.cursor);
+    return undefined;
+  }
+
+  function lay(focus) {
     const picked = (focus.events ?? []).filter((index) => store.frame(index));
-    follow(picked);
-    const width = element.clientWidth;
-    hold(element, plan.lanes.length * 34 + 56);
-    const pitch = clamp((element.clientHeight - legend.offsetHeight - AXIS - 4) / plan.lanes.length, 26, 60);
+    const { width } = size;
+    const pitch = clamp((size.height - legendHeight - AXIS - 4) / plan.lanes.length, 26, 60);
     const height = AXIS + pitch * plan.lanes.length;
     canvas.setAttribute("height", height);
     const px = (at) => clamp(GUTTER + (at - view.left) * view.scale, -2000, width + 2000);
@@ -201,7 +154,8 @@ export function timelinePane(store, tools) {
       return focus.request !== undefined && frame.request === focus.request;
     };
 
-    const [under, marks, arrows] = [[], [], []];
+    const [under, arrows] = [[], []];
+    marks = [];
     const drawnTo = new Map(); // zoomed out, thousands of marks share a pixel
     const inSight = (a, b) => Math.max(a, b) >= GUTTER - 8 && Math.min(a, b) <= width + 8;
     let [previous, stepX] = [undefined, -Infinity];
@@ -232,17 +186,18 @@ export function timelinePane(store, tools) {
       }
       const chosen = picked.includes(index);
       const track = plan.laneOf[i] * 2 + ACCESSES.has(frame.op);
-      if (end < drawnTo.get(track) + 1.5 && !chosen && index !== store.cursor) return;
+      if (end < drawnTo.get(track) + 1.5 && !chosen) return;
       drawnTo.set(track, end);
       if (store.frame(frame.follows) && (view.mode === "time" || view.scale > 0.2)) {
         arrows.push(arrow(point(frame.follows - store.first), point(i), frame.op));
       }
       const label = plan.labels[i] ?? frame.label ?? frame.op;
-      marks.push(
+      marks.push([
+        index,
         svg(
           "g",
           {
-            class: ["kv-op", chosen && "kv-selected", mine && "kv-mine", index > store.cursor && "kv-future"],
+            class: ["kv-op", chosen && "kv-selected", mine && "kv-mine"],
             "data-op": frame.op,
             "data-label": label,
             "data-inferred": frame.inferred,
@@ -257,7 +212,7 @@ export function timelinePane(store, tools) {
             Math.min(end, width) - Math.max(x, GUTTER) > label.length * 5.6 + 4 &&
             svg("text", { x: (Math.max(x, GUTTER) + Math.min(end, width)) / 2 - 1, y: y + 3.5 }, label),
         ),
-      );
+      ]);
     });
     if (store.status.findings[focus.finding]?.kind === "race" && picked.length > 1) {
       arrows.push(
@@ -265,15 +220,15 @@ export function timelinePane(store, tools) {
       );
     }
 
-    const [cursorX] = point(store.cursor - store.first);
+    pointer = svg("path", { class: "kv-cursor", d: `M-4 ${AXIS - 5}h8l-4 5V${height}V${AXIS}z` });
     const rows = plan.lanes.map((_, lane) => AXIS + pitch * (lane + 0.5));
     put(
       canvas,
       rows.map((y) => svg("path", { class: "kv-rule", d: `M${GUTTER} ${y}H${width}` })),
       under,
       view.mode === "time" && ticks(view, plan.origin, room(), height),
-      svg("path", { class: "kv-cursor", d: `M${cursorX - 4} ${AXIS - 5}h8l-4 5V${height}V${AXIS}z` }),
-      marks,
+      pointer,
+      marks.map(([, mark]) => mark),
       arrows,
       svg("rect", { class: "kv-gutter", width: GUTTER - 2, height }),
       rows.map((y, lane) =>
@@ -284,10 +239,6 @@ export function timelinePane(store, tools) {
         ),
       ),
     );
-    if (view.mode === "order")
-      return caption(plan.pooled && store.ops.has("store") ? `${lacks(store, "streams")}.` : "");
-    const seen = duration(room() / view.scale);
-    return caption(`${seen} across (${CLOCKS[store.status.clock] ?? "the log's times"})`);
   }
 
   setMode("order");
