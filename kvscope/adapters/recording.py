@@ -4,13 +4,15 @@ import logging
 import os
 import threading
 import weakref
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from itertools import count
 from multiprocessing.util import Finalize
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from shutil import rmtree
+from tempfile import mkdtemp
 from time import monotonic
 from traceback import extract_tb
 from typing import Any, Self
@@ -28,6 +30,9 @@ __kvscope_plumbing__ = True
 FLUSH_SECONDS, IDLE_SECONDS = 1.0, 0.1
 PLAIN_NAMES = 100_000
 """Past this many requests, every name gets a number: that keeps them apart with no memory of them."""
+
+_INTERRUPTS = KeyboardInterrupt, SystemExit, GeneratorExit, CancelledError
+"""These are the program's. All else is our fault, even a Rust panic, which is no Exception."""
 
 logger = logging.getLogger("kvscope")
 _open: "weakref.WeakSet[Recording]" = weakref.WeakSet()
@@ -68,8 +73,9 @@ class Recording:
         self._trimmer = None
         if last_steps is not None:
             if path is None:
-                self._folder = TemporaryDirectory(prefix="kvscope-")
-                path = Path(self._folder.name, "last-steps.kvtrace")
+                path = Path(mkdtemp(prefix="kvscope-"), "last-steps.kvtrace")
+                # It runs after `close`, and never in a forked child.
+                Finalize(self, rmtree, (path.parent, True), exitpriority=0)
             self._trimmer = Trimmer(Path(path).absolute(), last_steps)
         self._recorder = Recorder(path)
         self._lock = threading.RLock()
@@ -124,7 +130,7 @@ class Recording:
                     event.rank = event.rank or self.rank
             self._recorder.emit(*events)
 
-    def step(self) -> None:
+    def step(self, at: str | None = None) -> None:
         """An engine step begins."""
         recorder = self._recorder
         with self._lock:
@@ -134,7 +140,7 @@ class Recording:
             if self._trimmer:
                 recorder.continue_in(self._trimmer.tend(recorder.trace.log, step))
             recorder.current_step = step
-            self.emit(ev.Step())
+            self.emit(ev.Step(at=at))
         live.announce(self)
 
     def unobserved(self, sentence: str) -> None:
@@ -235,7 +241,7 @@ class Recording:
                 self.emit(ev.Error(type(error).__name__))
 
     def _fail(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):
+        if isinstance(error, _INTERRUPTS):
             self._stop("it was interrupted")
             raise error
         if not self.stopped:
@@ -246,12 +252,17 @@ class Recording:
 
     def _stop(self, cause: str) -> None:
         with self._lock:
-            try:
-                self.unobserved(f"Recording stopped early ({cause}). Nothing after that was seen.")
-                self._recorder.flush()
-            except Exception:
-                self.trace.log.drop_tail()  # a full disk, or an event that cannot be stored
-                self.trace.log.notes.append(f"recording stopped early ({cause})")
+            sentence = f"Recording stopped early ({cause}). Nothing after that was seen."
+            for _ in range(2):
+                try:
+                    self.emit(ev.Note(ev.UNOBSERVED, sentence, public=True))
+                    self._recorder.flush()
+                    break
+                except Exception as error:
+                    self.trace.log.drop_tail()
+                    if isinstance(error, OSError):  # a full disk; else it was an event that cannot be stored
+                        self.trace.log.notes.append(f"recording stopped early ({cause})")
+                        break
             self.stopped = self.stopped or f"stopped: {cause}"
 
     def _flush_often(self) -> None:

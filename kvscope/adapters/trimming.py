@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from glob import escape
 from pathlib import Path
 
 from kvscope.log.store import EventLog
@@ -68,6 +69,12 @@ class Trimmer:
         self._draft.replace(self._path)
         self._first, self._due = first, trimmed.size + max(trimmed.size, LEAST_BYTES)
         return trimmed
+
+
+def discard_drafts(path: Path) -> None:
+    """Remove what a process left beside `path`, if it was killed in the middle of a cut."""
+    for draft in path.parent.glob(f".{escape(path.name)}.*.trimmed"):
+        draft.unlink(missing_ok=True)
 
 
 def _trim(log: EventLog, draft: Path, stop: int, first: int) -> None:

@@ -30,6 +30,7 @@ def _run(args: argparse.Namespace) -> int:
 
     from kvscope.adapters import servers
     from kvscope.adapters.recording import check_options
+    from kvscope.adapters.trimming import discard_drafts
     from kvscope.trace.private import secret
 
     check_options(args.output, args.last_steps)
@@ -51,10 +52,12 @@ def _run(args: argparse.Namespace) -> int:
             sys.stderr,
         )
         return status
+    for file in files:
+        discard_drafts(file)
     if len(files) > 1:
         try:
             servers.join(files, path)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             raise ValueError(f"cannot join {shlex.join(map(str, files))}, which are kept: {error}") from None
     say(f"kvscope: recorded. To check it: kvscope check {shlex.quote(args.output)}", sys.stderr)
     return status

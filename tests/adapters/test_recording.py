@@ -95,7 +95,40 @@ def test_an_event_that_cannot_be_stored_loses_nothing_flushed(tmp_path):
         time.sleep(0.5)
         recording.emit(kvscope.log.events.Note("bad", object(), public=True))
     assert "TypeError" in recording.stopped
-    assert kvscope.load(tmp_path / "t").check().summary["requests"] == 1
+    report = kvscope.load(tmp_path / "t").check()
+    assert report.summary["requests"] == 1
+    assert "Recording stopped early (TypeError" in str(report)
+
+
+def test_a_panic_in_a_hook_is_ours_and_an_interrupt_is_the_programs():
+    class Panic(BaseException):
+        pass
+
+    def serve(kind):
+        def before(number):
+            raise kind
+
+        Recording().hook(toy := Toy(), "serve", before=before)
+        return toy.serve(1)
+
+    assert serve(Panic) == 2
+    with pytest.raises(KeyboardInterrupt):
+        serve(KeyboardInterrupt)
+
+
+def test_a_full_disk_stops_the_recording_and_the_file_says_so(tmp_path):
+    script = """
+import resource
+toy, recording = Toy(), Order.parse(os.environ["KVSCOPE_RECORD"]).start()
+attach(toy, recording)
+toy.serve(0)
+while os.path.getsize(sys.argv[0]) < 100: time.sleep(0.05)
+resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(sys.argv[0]) + 100, -1))
+print(sum(map(toy.serve, range(1, 2000))), recording.stopped)
+"""
+    done = record(tmp_path / "t", f"sys.argv[0] = {str(tmp_path / 't')!r}{script}")
+    assert (done.returncode, done.stdout.split()[:3]) == (0, ["3998000", "stopped:", "OSError"])
+    assert "The file is cut off" in str(kvscope.load(tmp_path / "t").check())
 
 
 def test_an_untested_version_is_named(caplog):
@@ -146,9 +179,27 @@ def test_a_forked_child_writes_nothing_to_its_parents_file(tmp_path):
     assert kvscope.load(tmp_path / "t").check().summary["requests"] == 5
 
 
+def test_a_forked_child_leaves_its_parents_last_steps_alone(tmp_path):
+    script = """
+from kvscope.adapters.recording import Recording
+recording = attach(toy := Toy(), Recording(last_steps=2))
+os.fork() or sys.exit()
+os.wait(), list(map(toy.serve, range(5))), recording.close()
+print(recording.stopped, len(list(recording.trace.events("step"))))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", START + script],
+        env={**ENVIRONMENT, "TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, done.stderr, os.listdir(tmp_path)) == ("closed 2\n", "", [])
+
+
 def test_kill_9_loses_nothing_before_the_last_flush(tmp_path):
+    (tmp_path / ".t.123.trimmed").touch()  # as if it dies in the middle of a cut
     done = record(tmp_path / "t", "serve()\ntime.sleep(1.5)\nos.kill(os.getpid(), signal.SIGKILL)")
-    assert done.returncode == 128 + signal.SIGKILL
+    assert (done.returncode, os.listdir(tmp_path)) == (128 + signal.SIGKILL, ["t"])
     assert kvscope.load(tmp_path / "t").check().summary["requests"] == 5
 
 
