@@ -1,4 +1,4 @@
-"""Time loading a long log beside a bare `json.loads` pass, the questions on a shorter one, and how they scale.
+"""Time loading a long log beside a bare `json.loads` pass, then the questions, and see how they scale.
 
 Run it as `python benchmarks/traces.py [--events N]`. Times are CPU seconds, the best of three.
 """

@@ -246,6 +246,7 @@ class Copy(Event):
     dst_layout: Layout | str | None = None
     inferred: bool = False
     dims: Ranges | None = None
+    staged: bool = False  # the source was read earlier, into a buffer: only the write is on `stream`
 
 
 class Digest(Event):

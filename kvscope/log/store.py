@@ -12,7 +12,7 @@ from typing import IO, Self
 from kvscope.log import chunks, jsonl
 from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import Chunk, TraceError
-from kvscope.log.events import Event
+from kvscope.log.events import UNOBSERVED, Event, Note
 from kvscope.log.files import StrPath, replacing, write_at
 from kvscope.log.validation import Validator
 
@@ -79,6 +79,11 @@ class EventLog:
         """The size of all that has been flushed, as a trace file."""
         return self._end
 
+    @property
+    def sentences(self) -> list[str]:
+        """`notes`, as a report gives them."""
+        return [f"{note[:1].upper()}{note[1:].rstrip('.')}." for note in self.notes]
+
     def budget(self) -> Budget:
         """What one analysis of this log may cost. It grows with the log."""
         return Budget(lambda: self._end + sum(len(frame) for frame, _ in chunks.pack(self._tail[:])))
@@ -122,16 +127,17 @@ class EventLog:
                 self._printed = (self._sealed, size + len(data))
 
     def save(self, path: StrPath) -> None:
-        """Write an event log if the name ends in .jsonl, else a trace file."""
+        """Write an event log if the name ends in .jsonl, else a trace file. `notes` become its last lines."""
         with self._lock, replacing(path) as file:
+            tail = [*self._tail, *(Note(UNOBSERVED, sentence, public=True) for sentence in self.sentences)]
             if jsonl.is_named(path):
                 for chunk in self._chunks:
                     file.write(jsonl.encode(self._around(chunk.first)[1]))
-                file.write(jsonl.encode(self._tail))
+                file.write(jsonl.encode(tail))
             else:
                 file.write(chunks.HEADER)
                 file.writelines(map(self._frame, self._chunks))
-                file.writelines(frame for frame, _ in chunks.pack(self._tail))
+                file.writelines(frame for frame, _ in chunks.pack(tail))
 
     def __len__(self) -> int:
         with self._lock:

@@ -203,7 +203,8 @@ class Oracle:
                 for head, target_head in zip(*heads, strict=False):
                     cell = UNKNOWN if sides[0] == "outside" else None
                     if sides[0] == "block":
-                        self.touch((line["src"], one, layer, head, dim), False)
+                        if not line.get("staged"):
+                            self.touch((line["src"], one, layer, head, dim), False)
                         cell = self.content((line["src"], one, layer, head, dim))
                     if sides[1] == "block":
                         self.touch((line["dst"], other, layer, target_head, dim), True)

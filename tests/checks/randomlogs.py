@@ -27,7 +27,9 @@ def blur(engine):
             extra = {"width": 3, "filled": engine.sometimes(True, 0.6)}
         elif op in ("read", "write", "copy"):
             extra["dims"] = engine.sometimes(engine.some([[0, 1], [0, 2], [2, 3]]))
-            if op != "copy":
+            if op == "copy":
+                extra["staged"] = engine.sometimes(True)
+            else:
                 extra["heads"] = engine.sometimes(engine.some(engine.heads))
                 if "slots" in line and engine.sometimes(True):
                     line |= {"request": None, "anonymous": True}

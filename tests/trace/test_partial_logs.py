@@ -98,3 +98,11 @@ def test_a_trace_tells_what_it_ignores(rec):
     assert rec.trace.ignored == ("leak", "race@a.py:1")
     with pytest.raises(AttributeError):
         rec.trace.ignored = ()
+
+
+@pytest.mark.parametrize("name", ["copy.jsonl", "copy.kvtrace"])
+def test_a_copy_of_a_cut_off_file_does_not_pass_for_whole(lines, write, tmp_path, name):
+    trace = kvscope.load(write(write(lines).read_bytes()[:-9]))
+    trace.save(tmp_path / name)
+    assert "cut off" in trace.check().not_observed[0]
+    assert kvscope.load(tmp_path / name).check().not_observed == trace.check().not_observed

@@ -139,7 +139,8 @@ class Copies:
                     landing.blame(cause, MISREADS, max(first, low) + shift, min(last, low + length) + shift)
         for route in routes:
             for part, shadow in block.parts(route.part):
-                self.races.read(index, block, shadow, low, low + length)
+                if not event.staged:
+                    self.races.read(index, block, shadow, low, low + length)
                 if landing is None:
                     continue
                 labels = shadow.labels[low : low + length]

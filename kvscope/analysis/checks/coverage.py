@@ -33,8 +33,7 @@ def not_observed(state: State) -> list[str]:
 
 
 def _log(state: State) -> Iterator[str]:
-    for note in state.log.notes:
-        yield f"{note[:1].upper()}{note[1:].rstrip('.')}."
+    yield from state.log.sentences
     yield from state.unobserved
     if state.was_cut:
         found = f" They gave findings: {listing(sorted(state.cut_findings))}." if state.cut_findings else ""
