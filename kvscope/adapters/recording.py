@@ -15,6 +15,7 @@ from shutil import rmtree
 from tempfile import mkdtemp
 from time import monotonic
 from traceback import extract_tb
+from types import MethodType
 from typing import Any, Self
 
 from kvscope import live
@@ -66,7 +67,7 @@ class Recording:
         key: Key = None,
     ) -> None:
         check_options(path, last_steps)
-        self.rank = 0
+        self._rank = 0
         self.stopped: str | None = None
         """Why it no longer records, once it does not."""
         self._labeller = None if prompts else Labeller(key, remember=256)
@@ -96,6 +97,16 @@ class Recording:
     def trace(self) -> Trace:
         """With `last_steps`, this is a new trace after each cut."""
         return self._recorder.trace
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        if rank != self._rank and len(self.trace):
+            raise ValueError("the rank cannot change once there are events; kvscope.merge numbers traces")
+        self._rank = rank
 
     def __repr__(self) -> str:
         return f"<kvscope.Recording: {len(self.trace):,} events; {self.stopped or 'recording'}>"
@@ -170,6 +181,9 @@ class Recording:
         if not callable(original):
             kind = owner if isinstance(owner, type) else type(owner)
             raise ValueError(f"{kind.__module__}.{kind.__qualname__} has no method {method!r}")
+        own = vars(owner).get(method)
+        # Its class may be patched later, and that must still take effect.
+        inherited = not (own or isinstance(owner, type)) and getattr(original, "__self__", None) is owner
 
         @wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
@@ -180,7 +194,8 @@ class Recording:
                 except BaseException as error:
                     self._fail(error)
             try:
-                result = original(*args, **kwargs)
+                run = MethodType(getattr(type(owner), method), owner) if inherited else original
+                result = run(*args, **kwargs)
             except BaseException as error:
                 self._engine_raised(error)
                 raise
@@ -190,8 +205,6 @@ class Recording:
                 except BaseException as error:
                     self._fail(error)
             return result
-
-        own = vars(owner).get(method)
 
         def unhook() -> None:
             # Under someone else's wrapper ours has to stay, and it does nothing.

@@ -41,8 +41,10 @@ def _run(args: argparse.Namespace) -> int:
         ended, files = order.await_writers(), order.files()
     if not files:
         say(
-            "kvscope: nothing was recorded. The command made no vLLM scheduler or SGLang cache on this "
-            "machine, or kvscope is not installed in the environment that it runs in.",
+            "kvscope: nothing was recorded. Either the command made no vLLM scheduler or SGLang cache on "
+            "this machine, or kvscope is not installed in its environment, or it never loaded the engine's "
+            "plugins. A script that builds one by hand must call kvscope.attach on it, or first call "
+            "vllm.plugins.load_general_plugins() or sglang.srt.plugins.load_plugins().",
             sys.stderr,
         )
         return status or BAD_INPUT

@@ -5,7 +5,7 @@ The opening writes each slot again, for the request whose KV it held, so a wrong
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, groupby, permutations
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -69,8 +69,11 @@ def cut(log: EventLog, start: int, stop: int, into: EventLog, *, growing: bool =
 def _barrier(ranks: list[int]) -> Iterator[ev.Event]:
     """Every rank sees the whole opening done."""
     if len(ranks) > 1:
-        yield from (ev.Record(f"{OPENING}@{rank}", rank=rank) for rank in ranks)
-        yield from (ev.Sync(f"{OPENING}@{other}", rank=rank) for rank, other in permutations(ranks, 2))
+        first, *others = ranks
+        yield from (ev.Record(f"{OPENING}@{rank}", rank=rank) for rank in others)
+        yield from (ev.Sync(f"{OPENING}@{rank}", rank=first) for rank in others)
+        yield ev.Record(f"{OPENING}@{first}", rank=first)
+        yield from (ev.Sync(f"{OPENING}@{first}", rank=rank) for rank in others)
 
 
 def _requests_in(event: ev.Event) -> list[str]:

@@ -131,6 +131,14 @@ print(sum(map(toy.serve, range(1, 2000))), recording.stopped)
     assert "The file is cut off" in str(kvscope.load(tmp_path / "t").check())
 
 
+def test_a_later_patch_to_the_class_takes_effect_and_a_later_rank_is_refused(monkeypatch):
+    recording = attach(toy := Toy(), Recording())
+    monkeypatch.setattr(Toy, "serve", lambda self, number: "patched")
+    assert (toy.serve(0), recording.trace[-1].op) == ("patched", "decide")
+    with pytest.raises(ValueError, match="once there are events"):
+        recording.rank = 1
+
+
 def test_an_untested_version_is_named(caplog):
     recording = Recording()
     recording.begin("vLLM", {"version": "9.9"}, tested=["0.36.0"])
