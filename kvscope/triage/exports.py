@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from importlib import import_module
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,6 +85,8 @@ def _prepare(
         raise ValueError("nothing has been recorded yet, so there is nothing to export")
     if selection is None:
         selection = getattr(source, "selection", None)
+    if not isinstance(selection, dict | Finding | None):
+        raise TypeError(f"a selection is a finding, or a dict such as {{'request': NAME}}, not {selection!r}")
     if isinstance(selection, dict) and selection.get("finding") is not None:
         number, found = selection["finding"], whole.findings
         if not 0 <= number < len(found):
@@ -98,7 +101,7 @@ def _prepare(
     log = whole.log if key is None else private(whole.log, key)
     start, stop, shift = 0, len(log), 0
     if steps is not None:
-        start, stop = span(log, *((steps.start, steps.stop) if isinstance(steps, slice) else steps))
+        start, stop = span(log, *_ends(steps))
         cut_short = stop < len(log)
         log = cut(log, start, stop, EventLog())
         shift = len(log) - cut_short - stop
@@ -125,6 +128,13 @@ def _prepare(
     ):
         given["request"] = given["position"] = None
     return Shown(trace, cursor, given)
+
+
+def _ends(steps: object) -> tuple[Any, Any]:
+    match (steps.start, steps.stop) if isinstance(steps, slice) else steps:
+        case tuple(ends) | list(ends) if len(ends) == 2 and all(isinstance(n, Integral | None) for n in ends):
+            return ends[0], ends[1]
+    raise TypeError(f"steps are a first and a last, such as (10, 20) or (10, None), not {steps!r}")
 
 
 def _declares(log: EventLog, request: str | None) -> bool:

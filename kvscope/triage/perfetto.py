@@ -27,7 +27,6 @@ class _Writer:
     def __init__(self, trace: Trace) -> None:
         self._proto = Proto()
         self._tracks: dict[tuple[object, ...], int] = {}
-        self._clocks: dict[int, int] = defaultdict(int)  # by track: nothing more may be put before this
         self._open: set[int] = set()  # tracks with a slice that has not ended
         self._launches: dict[ev.Name | None, tuple[float, float]] = {}
         self._arrows: dict[int, list[int]] = defaultdict(list)  # by record: the events that wait for it
@@ -37,14 +36,20 @@ class _Writer:
         self._origin = 0.0
         self._length = len(trace)
         records: dict[str | None, int] = {}
+        timed: tuple[int, float] | None = None  # the first event that has a time
         for index, event in enumerate(trace):
             self._origin = min(self._origin, event.t or 0)
+            if timed is None and event.t is not None:
+                timed = index, event.t
             if isinstance(event, ev.Timing):
                 self._launches[event.launch] = event.start, event.end
             elif isinstance(event, ev.Record):
                 records[event.event] = index
             elif isinstance(event, ev.Wait | ev.Sync) and event.event in records:
                 self._arrows[records[event.event]].append(index)
+        # A cut's opening has no times. It goes just before the rest, and not hours before, at zero.
+        begin = max(self._nanoseconds(timed[1]) - (timed[0] + 1) * UNTIMED, 0) if timed else 0
+        self._clocks: dict[int, int] = defaultdict(lambda: begin)  # by track: nothing more goes before this
         for number, finding in enumerate(self._findings):
             for index in {finding.index, *(site.index for site in finding.sites[:2])}:
                 self._blamed[index].append(number)

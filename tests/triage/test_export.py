@@ -132,6 +132,17 @@ def test_the_perfetto_trace_is_well_formed_and_has_an_arrow_for_each_wait(race, 
     ]
 
 
+def test_a_cut_of_a_long_run_has_no_empty_hour_in_perfetto(tmp_path):
+    with kvscope.Recorder() as rec:
+        rec.pool("gpu", blocks=4, block_size=2, t=0)
+        for step in range(2):
+            rec.step(t=3600 * step)
+            rec.alloc("gpu", [step], "cache", t=3600 * step + 0.001)
+    proto = Proto.FromString(kvscope.export(rec, tmp_path / "t.pftrace", steps=(1, 1)).read_bytes())
+    times = [packet.timestamp / 1e9 for packet in proto.packet if packet.HasField("track_event")]
+    assert 3599.999 < min(times) < 3600 < max(times) < 3600.002
+
+
 def test_the_page_steps_offline_from_where_the_view_stood(race, tmp_path):
     view = kvscope.debug(race)
     view.show(race.findings[0])
@@ -169,6 +180,14 @@ def test_the_page_steps_offline_from_where_the_view_stood(race, tmp_path):
         assert "<img src=x" in page.inner_text("body")
         assert (page.evaluate("window.hacked"), page.locator("img").count(), problems) == (None, 0, [])
     view.close()
+
+
+@pytest.mark.parametrize(
+    "given", [{"steps": 1}, {"steps": range(4)}, {"steps": ("0", "1")}, {"selection": "bob"}]
+)
+def test_a_wrong_argument_is_shown_the_right_form(tmp_path, given):
+    with pytest.raises(TypeError, match="such as"):
+        kvscope.export(wrong_hit(), tmp_path / "t.html", **given)
 
 
 def test_the_command_line(tmp_path, capsys):
