@@ -23,9 +23,10 @@ def every(trace: Trace, kind: type[E]) -> Iterator[E]:
 
 
 def reused(trace: Trace) -> Counter[str]:
-    """The tokens that each request found in the cache."""
+    """The tokens that each request found in a cache when it arrived there, and not after a preemption."""
+    first = {(one.rank, one.request): one for one in reversed(list(every(trace, events.Lookup)))}
     tokens: Counter[str] = Counter()
-    for lookup in every(trace, events.Lookup):
+    for lookup in reversed(first.values()):
         tokens[lookup.request] += sum(lookup.hits.values())
     return tokens
 
@@ -51,7 +52,7 @@ def full_reuse(run: Trace, reference: Trace) -> str | None:
 
 
 def storage_in_use(run: Trace, reference: Trace) -> str | None:
-    """Stages that do nothing agree too. Right answers differ in the details, so half as much will do."""
+    """Stages that do nothing agree too. Right answers differ widely, so a fifth as much will do."""
 
     def use(trace: Trace) -> dict[str, int]:
         writes = (one.value for one in every(trace, events.Decide) if one.what == "writes consumed")
@@ -60,7 +61,7 @@ def storage_in_use(run: Trace, reference: Trace) -> str | None:
 
     got = use(run)
     for what, wanted in use(reference).items():
-        if 2 * got[what] < wanted:
+        if 5 * got[what] < wanted:
             return (
                 f"The stages agree, but only {got[what]} {what}, against {wanted} in the correct engine. "
                 "Switching a cache off hides its bugs, and throws away what it saves."

@@ -76,32 +76,36 @@ class Lesson:
         return Verdict(False, f"You predicted {guess!r}, but the trace says otherwise.", answer.sentence)
 
     def check(self, part: type, **settings: Any) -> Verdict:
-        """Run an engine with `part` in it through every trial. `settings` are tried as a workaround."""
+        """Run an engine with `part` in it through every trial. `settings` are first tried as a workaround."""
         if not (isinstance(part, type) and issubclass(part, self.base)):
             advice = f"Give it the class itself, with no brackets after it: class Mine({self.base.__name__})."
             return Verdict(False, f"This check takes a subclass of {self.base.__name__}.", advice)
         if missing := [name for name in self.methods if name not in own_methods(part)]:
             advice = "Keep the names that the cell began with, and their indentation: the engine calls them."
             return Verdict(False, f"{part.__name__} has no {listing(missing)} of its own.", advice)
-        verdict = self._try_all(part, settings)
-        if verdict and settings and not (usual := self._try_all(part, {})):
-            return replace(usual, headline=f"Those settings only hide it. Without them: {usual.headline}")
-        return verdict
-
-    def _try_all(self, part: type, settings: dict[str, Any]) -> Verdict:
-        for number, trial in enumerate(self.trials, 1):
-            with redirect_stdout(io.StringIO()) as printed:
-                failure = self._try(trial, part, settings)
-            if failure is not None:
-                footer = f"Run {number} of {len(self.trials)}: {trial.about}."
-                if self.trace is not None:
-                    footer += " To step through it, run workshop.board(lesson.trace) in a new cell."
-                evidence = "\n\n".join(filter(None, (failure.evidence, _excerpt(printed.getvalue()))))
-                return replace(failure, evidence=evidence, footer=footer)
+        if settings and (failure := self._explain(1, part, settings)) is not None:
+            return failure
+        for number in range(1, len(self.trials) + 1):
+            if (failure := self._explain(number, part, {})) is not None:
+                hidden = "Those settings only hide it. Without them: " if settings else ""
+                return replace(failure, headline=hidden + failure.headline)
         runs = count(len(self.trials), "run")
         return Verdict(
             True, f"Solved. {part.__name__} passed all {runs}, with no finding and every reply right."
         )
+
+    def _explain(self, number: int, part: type, settings: dict[str, Any]) -> Verdict | None:
+        """The failure of one trial, with which run it was and what the student's code printed."""
+        trial = self.trials[number - 1]
+        with redirect_stdout(io.StringIO()) as printed:
+            failure = self._try(trial, part, settings)
+        if failure is None:
+            return None
+        footer = f"Run {number} of {len(self.trials)}: {trial.about}."
+        if self.trace is not None:
+            footer += " To step through it, run workshop.board(lesson.trace) in a new cell."
+        evidence = "\n\n".join(filter(None, (failure.evidence, _excerpt(printed.getvalue()))))
+        return replace(failure, evidence=evidence, footer=footer)
 
     def _try(self, trial: Trial, part: type, settings: dict[str, Any]) -> Verdict | None:
         """Why this run fails, if it does."""

@@ -60,6 +60,7 @@ def _execute(name: str, notebook: Any) -> None:
     kernel = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
     with TemporaryDirectory(prefix="kvscope-") as scratch:
         client = NotebookClient(notebook, kernel, timeout=600, store_widget_state=False)
+        client.extra_arguments = ["--IPKernelApp.log_level=ERROR"]  # or each kernel warns about loopback TCP
         try:
             client.execute(cwd=scratch, cleanup_kc=True)
         except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import kvscope
 
@@ -64,6 +65,7 @@ def kernel() -> str:
     from jupyter_client.manager import run_kernel
 
     code = f"import sys; assert sys.prefix == {sys.prefix!r}, 'it runs another Python, in ' + sys.prefix\n"
+    client: Any  # its declared type is not the blocking one that it is
     with run_kernel(kernel_name="python3") as client:
         reply = client.execute(f"{code}import kvscope.widgets.debugger", reply=True, timeout=60)["content"]
     if reply["status"] != "ok":

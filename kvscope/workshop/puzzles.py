@@ -186,7 +186,7 @@ PUZZLES = [
         ],
         [],
         {
-            "length-mismatch": "Each pool's write needs exactly one slot for each row, whichever kernel runs attention.",
+            "length-mismatch": "Each pool's write needs one slot for each row, under any attention kernel.",
             "stray-write": "The lengths agree, but a padding row wrote to a real slot. The buffers outlive a "
             "step: what is left in the tail from the step before?",
         },

@@ -5,7 +5,7 @@ from html import escape
 
 # Translucent, so that they suit a light theme and a dark one.
 _TONES = {True: ("✓", "#2ea043"), False: ("✗", "#e08a00"), None: ("?", "#808a99")}
-_PRE = "white-space:pre-wrap;word-break:normal;font-size:12px;margin:6px 0;padding:0;background:none"
+_PRE = "white-space:pre-wrap;word-break:normal;font:12px/1.4 monospace;margin:6px 0;padding:0;background:none"
 
 
 @dataclass(frozen=True, repr=False)

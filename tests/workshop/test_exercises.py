@@ -11,7 +11,7 @@ import pytest
 
 import kvscope
 from kvscope import workshop
-from kvscope.workshop import guard
+from kvscope.workshop import goals, guard
 
 FOLDER = Path(__file__).parents[2] / "notebooks" / "workshop"
 PATHS = dict(enumerate(sorted(FOLDER.glob("*.ipynb"))))
@@ -77,6 +77,9 @@ GROW = "(length + self.block_size - 1) // self.block_size - len(request.blocks)"
 POLICY = "sorted(idle, key=lambda node: self.hits[node])[:count]"
 ORDER = 'event = streams.record("compute")\n        streams.wait("offload", event)'
 COPY = 'self.cache.copy("offload", "device", "host", moves, reason, request.name)'
+ON_COMPUTE = """self.cache.copy("compute", "device", "host", moves, reason, request.name)
+        reads, writes = [("device", m.src) for m in moves], [("host", m.dst) for m in moves]
+        return self.fences.record("compute", reads, writes)"""
 WAIT = 'self.fences.wait("compute", reads, writes)'
 COPY_WAIT = 'self.fences.wait("onboard", source, target)'
 X_PACKED = """layers, _, blocks, size, heads, dim = self.pages.sizes
@@ -117,7 +120,7 @@ WRONG = {
     "waits for itself": (5, 'record("compute")', 'record("offload")', "race"),
     "waits too late": (5, f"{ORDER}\n        {COPY}", f"{COPY}\n        {ORDER}", "race"),
     "syncs": (5, ORDER, 'streams.sync("compute")', "stood still"),
-    "copies on compute": (5, 'copy("offload"', 'copy("compute"', "compute"),
+    "copies on compute": (5, COPY, ON_COMPUTE, "holds up the model"),
     "copies nothing": (5, "if not moves:", "if True:", "nothing had been copied"),
     "spins": (5, ORDER, "while True: pass", "never let the run finish"),
     "wrong stream": (6, WAIT, WAIT.replace("compute", "onboard"), "race"),
@@ -222,6 +225,14 @@ def test_a_slip_gets_a_short_verdict(old, new, words):
     assert words in repr(verdict)
     assert len(repr(verdict)) < 1000
     assert "<b> 15" not in verdict._repr_html_()
+
+
+def test_a_wrong_reply_is_named():
+    runs = [workshop.lesson(7).run(seed=seed) for seed in range(4)]
+    reference = workshop.lesson(7).trials[0].reference
+    said = {goals.right_replies(run, reference) for run in runs}
+    wrong = "alice-again was told “Your secret is blue owl.”, and should have been told “{}”"
+    assert said == {None, wrong.format("Your secret is red fox.")}
 
 
 def test_a_loop_of_slow_calls_is_stopped_by_the_clock(monkeypatch):
