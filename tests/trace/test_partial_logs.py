@@ -106,3 +106,17 @@ def test_a_copy_of_a_cut_off_file_does_not_pass_for_whole(lines, write, tmp_path
     trace.save(tmp_path / name)
     assert "cut off" in trace.check().not_observed[0]
     assert kvscope.load(tmp_path / name).check().not_observed == trace.check().not_observed
+
+
+def test_drift_after_a_cut_claims_nothing_of_what_was_cut(rec):
+    rec.cut(decided={"g": 81})
+    rec.cut(decided={"g": 81}, rank=1)
+    rec.hold("gpu", [0], "before the cut")
+    rec.release("gpu", [0], "before the cut")
+    rec.step()
+    for rank, value in (0, 1), (1, 1), (0, 2), (1, 3):
+        rec.decide("g", "batch", value, rank=rank)
+    assert rec.trace.findings[0].details == [
+        "They agreed on the 1 decision before it.",
+        "Earlier decisions were cut, so they may have parted sooner.",
+    ]

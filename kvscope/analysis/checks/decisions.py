@@ -14,6 +14,7 @@ class Votes:
     def __init__(self) -> None:
         self.ranks: set[int] | None = None  # None: whoever decides
         self.taken: dict[int, int] = {}  # how many, by rank
+        self.cut = 0  # how many were dropped before every rank's could be compared
         self.first: dict[int, tuple[int, int]] = {}  # of each decision, the earliest line and its hash
         self.cause: Cause | None = None  # once ranks have parted, their later differences say nothing new
 
@@ -34,8 +35,10 @@ class Decisions:
 
     def resume(self, event: Cut) -> None:
         for group, taken in event.decided.items():
-            counts = self._votes(group).taken  # never lower, or a rank would be compared with itself
-            counts[event.rank] = max(taken, counts.get(event.rank, 0))
+            votes = self._votes(group)
+            # Never lower, or a rank would be compared with itself.
+            votes.taken[event.rank] = max(taken, votes.taken.get(event.rank, 0))
+            votes.cut = max(votes.cut, taken)
 
     def decide(self, index: int, event: Decide) -> None:
         votes = self._votes(event.group)
@@ -58,9 +61,11 @@ class Decisions:
             assert isinstance(other, Decide)
             ranks = f"ranks {other.rank} and {event.rank} of group {quoted(event.group)}"
             what = event.what if event.what == other.what else f"{other.what} against {event.what}"
-            details = [f"They agreed on the {count(number, 'decision')} before it."] * (
-                number > 0 and not votes.cause
+            agreed = number - votes.cut
+            details = [f"They agreed on the {count(agreed, 'decision')} before it."] * (
+                agreed > 0 and not votes.cause
             )
+            details += ["Earlier decisions were cut, so they may have parted sooner."] * (votes.cut > 0)
             details += lead.sentences if lead else []
             return Finding(message=f"{ranks} differ in decision {number + 1:,} ({what})", details=details)
 

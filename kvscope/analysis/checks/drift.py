@@ -87,7 +87,9 @@ def _read(sites: Sites, first: int, second: int) -> dict[int, History]:
     group = getattr(log[first], "group", None)
     tiers: dict[str, str] = {}
     owners = {ev.CACHE}  # a request's release follows from a decision, and the cache's from an eviction
+    opening = False  # the events after a cut only rebuild the cache, so none of them is a cause
     for index, event in enumerate(log.between(0, second)):
+        opening = isinstance(event, ev.Cut) or (opening and event.step is None)
         if isinstance(event, ev.Pool):
             tiers[event.pool] = event.tier
         elif isinstance(event, ev.Request):
@@ -123,6 +125,8 @@ def _read(sites: Sites, first: int, second: int) -> dict[int, History]:
                 for block in event.blocks:
                     text = f"let go of {event.pool} block {block}, which {quoted(holder)} held"
                     _add(history, ("release", tiers.get(event.pool), holder), index, event, block, text)
+        if opening:
+            history.changes.clear()
     return histories
 
 
