@@ -1,5 +1,6 @@
 """Fail a test on any finding. It raises AssertionError, so it works in pytest and unittest alike."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from kvscope.trace import Trace
 
 __kvscope_plumbing__ = True
 
+UNDECLARED = "Declare its slots with kvscope.watch.kernel."
+
 Source = TypeVar("Source")
 
 
@@ -16,6 +19,7 @@ def assert_clean(source: Any, *, ignore: str | Iterable[str] = ()) -> Report:
     """Check a trace, or an engine's, a recording's or a watch's. `ignore` is as for `Trace.check`.
 
     It fails on a finding, if no access was observed, and if the recording broke off.
+    It warns of a kernel that was given a pool and was not declared.
     """
     __tracebackhide__ = True
     trace = source if isinstance(source, Trace) else getattr(source, "trace", None)
@@ -28,6 +32,9 @@ def assert_clean(source: Any, *, ignore: str | Iterable[str] = ()) -> Report:
         raise AssertionError(f"kvscope's recording broke off, so the rest went unchecked.\n\n{report}")
     if not any(report.summary[kind] for kind in ("reads", "writes", "copies")):
         raise AssertionError(f"kvscope observed no read, write or copy, so it checked nothing.\n\n{report}")
+    for note in report.not_observed:
+        if UNDECLARED in note:  # a test that passes shows no report
+            warnings.warn(f"kvscope did not check a kernel. {note}", stacklevel=2)
     return report
 
 

@@ -178,6 +178,7 @@ def test_a_sync_inside_a_copy_follows_it_and_one_that_fetches_indices_does_not(g
 
 def replay_twice(w, pool, capture):
     index, graph = torch.tensor([1], device=pool.device), torch.cuda.CUDAGraph()
+    pool[index + 6].sum()  # its index is still on its way when the capture begins
     with capture(graph):
         pool.index_fill_(0, index, 1)
         index.add_(1)
@@ -208,6 +209,16 @@ def test_a_graph_is_recorded_at_each_replay(gpu):
         replay_twice(w, pool, capture)
     check_replays(w)
     assert any("captured outside the block" in note for note in w.trace.check().not_observed)
+
+
+def test_a_verb_cannot_read_a_gpu_tensor_in_a_capture(gpu):
+    blocks, graph = torch.tensor([1]), gpu.CUDAGraph()
+    with kvscope.watch(torch.zeros(8, 2, 3), AXES) as w:
+        graph.capture_begin()
+        with pytest.raises(RuntimeError, match="while a graph is captured"):
+            w.alloc("kv", blocks, "a")
+        graph.capture_end()
+    assert kinds(w) == []
 
 
 @pytest.mark.gpu

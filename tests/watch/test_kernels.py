@@ -145,6 +145,8 @@ def test_an_undeclared_kernel_is_named(device, jit):
         true_race(w, kernel, pool, rows, slots)
     assert any("Triton kernel store (test_kernels.py:" in note for note in w.trace.check().not_observed)
     assert not list(w.trace.events("write", "copy"))
+    with pytest.warns(UserWarning, match="did not check a kernel. The Triton kernel store"):
+        kvscope.testing.assert_clean(w)
 
 
 def test_slots_count_from_the_view_and_are_held_to_the_pool(device, jit):

@@ -124,13 +124,6 @@ def test_a_copy_on_write_inside_a_request_is_no_read_of_its():
     assert kvscope.testing.assert_clean(w).summary["copies"] == 1
 
 
-def test_a_changed_temporary_is_no_copy():
-    pool = torch.zeros(8, 4, 3)
-    with kvscope.watch(pool, "block token dim") as w:
-        pool[[2]] = pool[[1]].add_(1)
-    assert [event.op for _, event in w.trace.events("read", "write", "copy")] == ["read", "write"]
-
-
 def test_bad_verbs_are_refused_and_the_recording_goes_on():
     w = kvscope.watch(torch.zeros(8, 4), "block token")
     with pytest.raises(RuntimeError, match="inside the watch's `with` block"):

@@ -241,6 +241,13 @@ def test_another_storage_over_the_same_memory():
     assert [e.slots for _, e in w.trace.events("write")] == [[6, 7]]
 
 
+def test_layers_that_are_alike_give_their_strides():
+    with kvscope.watch([torch.zeros(2, 8, 4, 3) for _ in range(3)], "kv block token dim") as w:
+        pass
+    ((_, pool),) = w.trace.events("pool")
+    assert [axis.stride for axis in pool.layout.axes] == [384, 48, 12, 4]
+
+
 def test_a_huge_flat_slice_is_not_enumerated():
     pool = torch.empty(2, 4096, 16, 8, 128, dtype=torch.uint8)
     with kvscope.watch(pool, "kv block token head dim") as w:

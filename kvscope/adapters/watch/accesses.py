@@ -12,7 +12,7 @@ import numpy as np
 from kvscope.adapters.watch.cells import SOURCE_SHIFT, Patch, Region, cover, resolve
 from kvscope.adapters.watch.operations import Declared, Touch, Work
 from kvscope.adapters.watch.pools import Pool
-from kvscope.adapters.watch.selections import Selection, aligned
+from kvscope.adapters.watch.selections import Frozen, Selection, aligned, freeze
 from kvscope.log import events as ev
 
 Part = dict[str, Any]  # an event's `layers`, `heads` and `dims`
@@ -32,13 +32,14 @@ class Accesses:
     def __init__(self, pools: Sequence[Pool]) -> None:
         self.pools = {pool.event.pool: pool.event for pool in pools}
         self.regions = [region for pool in pools for region in pool.regions]
-        self._starts, self._stops = np.array([(region.address, region.stop) for region in self.regions]).T
+        self._spans = [(region.address, region.stop, region) for region in self.regions]
+        self.within = lru_cache(1024)(self.find)
         # Loops use the same views again and again.
         self._viewed: Callable[..., list[Piece]] = lru_cache(1024)(self._pieces)
         self._given: Callable[..., list[tuple[ev.Pool, int, Part]]] = lru_cache(1024)(self._kernel_parts)
 
-    def within(self, start: int, stop: int) -> list[Region]:
-        return [self.regions[n] for n in np.flatnonzero((self._starts < stop) & (start < self._stops))]
+    def find(self, start: int, stop: int) -> list[Region]:
+        return [region for low, high, region in self._spans if low < stop and start < high]
 
     def events(self, work: Work, scopes: Sequence[Scope]) -> Iterator[ev.Access | ev.Copy]:
         for touch in sorted(work.touches, key=lambda touch: touch.writes):
@@ -47,7 +48,10 @@ class Accesses:
             copies = (self._declared_copies if isinstance(target.pick, Declared) else self._copies)(
                 source, target
             )
-            yield from copies or (event for side in (source, target) for event in self._accesses(side, ()))
+            for copy in copies:
+                copy.staged = work.staged
+            sides = [target] if work.staged else [source, target]
+            yield from copies or (event for side in sides for event in self._accesses(side, ()))
 
     def _accesses(self, touch: Touch, scopes: Sequence[Scope]) -> Iterator[ev.Access]:
         kind = ev.Write if touch.writes else ev.Read
@@ -61,13 +65,16 @@ class Accesses:
             return [
                 (pool, np.unique(slots[slots != -1]), part) for pool, slots, part in self._declared(touch)
             ]
-        return self._viewed(touch.view) if touch.pick is None else self._pieces(_selection(touch))
+        if touch.pick is None:
+            return self._viewed(touch.view)
+        assert isinstance(touch.view, Selection)
+        return self._pieces(touch.view, touch.pick, freeze(touch.values))
 
-    def _pieces(self, selection: Selection) -> list[Piece]:
+    def _pieces(self, view: Selection, pick: Any = None, indices: Frozen = ()) -> list[Piece]:
         return [
             (self.pools[region.pool], patch.slots, _part(self.pools[region.pool], patch))
-            for region in self.within(*selection.span)
-            for patch in cover(region, selection)
+            for region in self.within(*view.span)
+            for patch in cover(region, view, pick, indices)
         ]
 
     def _copies(self, source: Touch, target: Touch) -> list[ev.Copy]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvscope.adapters.watch.selections import Selection
+from kvscope.adapters.watch.selections import Frozen, Selection, thaw
 
 SLOT, LAYER, HEAD, DIM = range(4)
 SOURCE_SHIFT = 32
@@ -68,23 +68,19 @@ class Patch(NamedTuple):
 Strided = tuple[int, np.ndarray]  # an axis: its length, and its stride on each side
 
 
-def cover(region: Region, selection: Selection) -> list[Patch]:
-    """What a selection covers of a region. Layer after layer is indexed alike, so answers are kept."""
-    offsets = selection.offsets
-    listed = None if offsets is None else (offsets.astype(np.int64).tobytes(), offsets.shape)
-    relative: Any = selection._replace(address=selection.address - region.address, offsets=None)
+def cover(region: Region, view: Selection, pick: Any, indices: Frozen) -> list[Patch]:
+    """What `pick` takes of a view, in a region. Layer after layer is indexed alike, so answers are kept."""
+    _, layer, _, dim = region.origin
+    relative: Any = Selection(view.address - region.address, *view[1:])
     return [
-        patch._replace(layers=patch.layers + region.origin[LAYER], dims=patch.dims + region.origin[DIM])
-        for patch in _cover(region.digits, relative, listed)
+        Patch(slots, layers + layer, heads, dims + dim)
+        for slots, layers, heads, dims in _cover(region.digits, relative, pick, indices)
     ]
 
 
 @lru_cache(64)
-def _cover(
-    digits: tuple[Digit, ...], selection: Any, listed: tuple[bytes, tuple[int, ...]] | None
-) -> list[Patch]:
-    if listed:
-        selection = selection._replace(offsets=np.frombuffer(listed[0], np.int64).reshape(listed[1]))
+def _cover(digits: tuple[Digit, ...], view: Any, pick: Any, indices: Frozen) -> list[Patch]:
+    selection = pick(view, thaw(indices)) if pick else view
     return resolve([Region("", False, None, 0, digits, (0, 0, 0, 0))], [selection])[0]
 
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from kvscope.adapters.watch.operations import TO_HOST, snapshot_now, tensors_in, thinned
+from kvscope.adapters.watch.cells import Region
+from kvscope.adapters.watch.operations import TO_HOST, Call, copied, snapshot_now, tensors_in
 from kvscope.adapters.watch.streams import Event, Stream, local
 from kvscope.engine.queues import CpuQueues, Place
 
 if TYPE_CHECKING:
-    from kvscope.adapters.watch.tap import Call, Tap
+    from kvscope.adapters.watch.tap import Tap
 
 __kvscope_plumbing__ = True
 
@@ -64,27 +64,25 @@ class CpuDevice:
     def finish(self) -> None:
         self._reach(self._awaited(None, None))
 
-    def on_device(self, tensor: torch.Tensor) -> bool:
-        if regions := self.tap.regions(tensor):
+    def on_device(self, tensor: torch.Tensor, regions: list[Region]) -> bool:
+        if regions:
             return not regions[0].host
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._derived
 
-    def stream_of(self, call: "Call") -> Hashable | None:
-        queued = (
-            call.schema is None or call.bound.get("non_blocking") or any(map(self.on_device, call.tensors))
-        )
+    def stream_of(self, call: Call) -> Hashable | None:
+        queued = call.schema is None or call.bound.get("non_blocking") or self._any_on_device(call)
         return local.stream if queued else None
 
-    def run(self, call: "Call", stream: Any) -> Any:
+    def run(self, call: Call, stream: Any) -> Any:
         if stream is None:
             return call.run()
         if call.schema is None:
             return self._launch(call, stream)
-        written = list(tensors_in(call.bound.get(name) for name, w in call.schema.writes.items() if w))
+        written = call.written
         if (
-            call.schema.builtin
-            and len(written) == len(call.function._schema.returns) == 1
-            and self.tap.regions(written[0])
+            call.name
+            and len(written) == 1 == len(call.function._schema.returns)
+            and call.regions(written[0])
             and torch.Tag.nondeterministic_seeded not in call.function.tags
         ):
             with self.tap.quiet():
@@ -94,27 +92,30 @@ class CpuDevice:
         self._reach([self._end(stream)])
         return call.run()
 
-    def passed(self, call: "Call", result: Any) -> None:
+    def passed(self, call: Call, result: Any) -> None:
         """Follow which tensors would be on the GPU, and sync where torch would."""
-        sides = [self.on_device(tensor) for tensor in call.tensors]
         queued = call.bound.get("non_blocking")
-        hosted = any(region.host for tensor in call.tensors for region in self.tap.regions(tensor))
-        if not (any(sides) or (queued and hosted)):
+        hosted = call.pools and any(regions[0].host for regions in call.pools.values())
+        if not ((queued and hosted) or self._any_on_device(call)):
             return
-        self._derived.update(t.untyped_storage() for t in tensors_in([result]) if t.layout is torch.strided)
-        name = call.schema.name if call.schema else ""
-        if name in TO_HOST or (name == "copy_" and hosted and not queued):
+        for tensor in tensors_in([result]):
+            if tensor.layout is torch.strided:
+                self._derived.add(tensor.untyped_storage())
+        if call.name in TO_HOST or (call.name == "copy_" and hosted and not queued):
             self.sync(local.stream, None)
 
-    def method(self, name: str, run: Callable[[], Any], tensor: torch.Tensor, kwargs: dict[str, Any]) -> Any:
+    def method(self, name: str, run: "partial[Any]", regions: list[Region]) -> Any:
         """The tensor methods that cross the bus on a GPU, and that do nothing on a CPU."""
+        tensor, *options = *run.args, *run.keywords.values()
         if name == "to":
             result = run()
-            hosted = any(region.host for region in self.tap.regions(tensor))
-            if hosted and result is tensor and kwargs.get("non_blocking"):
-                return torch.empty_like(tensor).copy_(tensor, non_blocking=True)
+            placed = any(isinstance(option, str | torch.device) for option in options)
+            if result is tensor and placed and regions and regions[0].host:
+                result = torch.ops.aten._to_copy(tensor, non_blocking=True)
+                if not any(option is True for option in options):  # non_blocking, by name or not
+                    self.sync(local.stream, None)
             return result
-        if not self.on_device(tensor):
+        if not self.on_device(tensor, regions):
             return run()
         if name == "cpu":
             result = tensor.clone()
@@ -122,25 +123,19 @@ class CpuDevice:
         self.sync(local.stream, None)
         return result if name == "cpu" else run()
 
-    def _defer(self, call: "Call", target: torch.Tensor, stream: Stream) -> None:
-        def hold(tensor: torch.Tensor) -> torch.Tensor:
-            return (
-                tensor.detach() if self.tap.regions(tensor) else thinned(tensor).clone().expand(tensor.shape)
-            )
+    def _any_on_device(self, call: Call) -> bool:
+        return any(self.on_device(tensor, call.regions(tensor)) for tensor in call.tensors)
 
+    def _defer(self, call: Call, target: torch.Tensor, stream: Stream) -> None:
         # A trial on scratch memory raises a bad index or shape at the user's line.
         scratch = torch.empty_like(target)
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda t: scratch if t is target else t, (call.args, call.kwargs)
-        )
-        call.function(*args, **kwargs)
-        args, kwargs = tree_map_only(torch.Tensor, hold, (call.args, call.kwargs))
-        self._enqueue(stream, partial(call.function, *args, **kwargs))
+        _with_tensors(call, lambda tensor: scratch if tensor is target else tensor)()
+        self._enqueue(stream, _with_tensors(call, lambda t: t.detach() if call.regions(t) else copied(t)))
 
-    def _launch(self, call: "Call", stream: Stream) -> Any:
+    def _launch(self, call: Call, stream: Stream) -> Any:
         """A kernel may fill other tensors too, so it runs now. What it changed in the pools lands later."""
         self._reach([self._end(stream)])
-        pools = {region.tensor: None for tensor in call.tensors for region in self.tap.regions(tensor)}
+        pools = {region.tensor: None for regions in call.pools.values() for region in regions}
         with self.tap.quiet():
             bits = [pool.detach().view(_BITS[pool.element_size()]) for pool in pools]
             before = [pool.clone() for pool in bits]
@@ -182,3 +177,12 @@ class CpuDevice:
             self._lanes[stream] = str(len(self._lanes))
             self._queues.add(self._lanes[stream])
         return self._lanes[stream]
+
+
+def _with_tensors(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[], Any]:
+    def changed(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    return partial(call.function, *changed(call.args), **{k: changed(v) for k, v in call.kwargs.items()})

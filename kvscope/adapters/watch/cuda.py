@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.cuda import _gpu_trace
 
-from kvscope.adapters.watch.operations import Snapshot, Work, snapshot_now, thinned
+from kvscope.adapters.watch.operations import Call, Snapshot, Work, copied, snapshot_now, thinned
 
 if TYPE_CHECKING:
-    from kvscope.adapters.watch.tap import Call, Tap
+    from kvscope.adapters.watch.tap import Tap
 
 __kvscope_plumbing__ = True
 
@@ -55,19 +55,28 @@ class CudaDevice:
         for owner, method, after in (
             (torch.cuda.Event, "query", self._event_polled),
             (torch.cuda.Stream, "query", self._stream_polled),
-            (torch.cuda.CUDAGraph, "capture_begin", self._begin),
             (torch.cuda.CUDAGraph, "replay", self._replay),
         ):
             stack.enter_context(patch.object(owner, method, _followed(getattr(owner, method), after)))
-        end = torch.cuda.CUDAGraph.capture_end
+        begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
+
+        def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+            begin(graph, *args, **kwargs)
+            # From here on, asking after any event would void the capture.
+            if self.tap.here:
+                self.capturing = self._graphs[graph] = []
 
         def capture_end(graph: Any) -> None:
-            self.capturing = None  # also if the capture has failed
-            end(graph)
+            try:
+                end(graph)
+            finally:
+                if self.tap.here:
+                    self.capturing = None
 
-        stack.enter_context(patch.object(torch.cuda.CUDAGraph, "capture_end", capture_end))
+        for wrapper in capture_begin, capture_end:
+            stack.enter_context(patch.object(torch.cuda.CUDAGraph, wrapper.__name__, wrapper))
 
-    def stream_of(self, call: "Call") -> Hashable | None:
+    def stream_of(self, call: Call) -> Hashable | None:
         device = next((tensor.device for tensor in call.tensors if on_gpu(tensor)), None)
         if device is None:
             device = call.bound.get("device")
@@ -96,13 +105,13 @@ class CudaDevice:
         """The graph itself keeps a copy of the indices, as it may change them later in the same replay."""
         assert self.capturing is not None
         for touch in work.all:
-            touch.indices = [i if i is None else thinned(i).clone().expand(i.shape) for i in touch.indices]
+            touch.indices = [i if i is None else copied(i) for i in touch.indices]
         self.capturing.append(work)
 
-    def run(self, call: "Call", stream: Hashable | None) -> Any:
+    def run(self, call: Call, stream: Hashable | None) -> Any:
         return call.run()
 
-    def passed(self, call: "Call", result: Any) -> None:
+    def passed(self, call: Call, result: Any) -> None:
         pass  # CUDA reports its own syncs
 
     def finish(self) -> None:
@@ -131,14 +140,10 @@ class CudaDevice:
         if done:
             self.tap.order("poll", stream.cuda_stream)
 
-    def _begin(self, graph: Any, _: object) -> None:
-        if self.tap.here:
-            self.tap.settle()
-            self.capturing = self._graphs[graph] = []
-
     def _replay(self, graph: Any, _: object) -> None:
         if not self.tap.here:
             return
+        self.tap.carried.cargo.clear()
         if graph not in self._graphs:
             self.tap.unobserved(f"The CUDA graph replayed at {self.tap.at()} was captured outside the block.")
             return

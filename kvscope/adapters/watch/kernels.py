@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from kvscope.adapters.watch.operations import Declared, Touch, Work, tensors_in
+from kvscope.adapters.watch.operations import Declared, Touch, Work, as_tensor, tensors_in
 from kvscope.adapters.watch.selections import Selection
 
 Arguments = str | Mapping[str, str] | None
@@ -93,7 +93,7 @@ def plan(
             left.discard(pool)
             if any(bound.get(name) is None for name in (index, *lengths)):
                 continue
-            indices = [torch.as_tensor(bound[name]) for name in (index, *lengths)]
+            indices = [as_tensor(bound[name]) for name in (index, *lengths)]
             if pool in pools:
                 yield from (Touch(writes, Selection.of(tensor), indices, how) for tensor in pools[pool])
             elif pool in names:

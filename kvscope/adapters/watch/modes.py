@@ -50,11 +50,14 @@ class Methods(TorchFunctionMode):
         regions = tap.regions(args[0])
         if regions and name in _LOOKS:
             tap.look(args[0])
-        elif regions and name in _ESCAPES:
+        elif name in _ESCAPES and not regions:
+            with tap.aside():
+                tap.carried.forget(args[:1])
+        elif name in _ESCAPES:
             tap.unobserved(
                 f"At {tap.at()}, `{name}` hands out the memory of {regions[0].pool} to code outside torch."
             )
         run = partial(func, *args, **kwargs)
         if isinstance(tap.device, CpuDevice) and name not in _ADDRESSES:
-            return tap.device.method(name, run, args[0], kwargs)
+            return tap.device.method(name, run, regions)
         return run()

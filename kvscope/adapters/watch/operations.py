@@ -1,6 +1,6 @@
 """What a torch operation does to the pools, worked out from its schema."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kvscope.adapters.watch import selections
+from kvscope.adapters.watch.cells import Region
 from kvscope.adapters.watch.selections import Selection
 
 _PUTS = {"index_put_", "_index_put_impl_"}
@@ -23,6 +24,8 @@ LIFTS = {"index", "index_select", "gather", "clone", "_to_copy"}
 _MOVES = {"copy_", "index_copy_", "scatter_", *_PUTS, *LIFTS}
 TO_HOST = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
 """On a GPU, these read their arguments and then block the host."""
+
+_bind = cache(partial)  # equal picks are then one object, and so one key
 
 
 class Snapshot(NamedTuple):
@@ -60,6 +63,7 @@ class Work:
     touches: list[Touch] = field(default_factory=list)
     moves: list[tuple[Touch, Touch]] = field(default_factory=list)  # sources and their targets
     anonymous: bool = False  # not any request's KV, even inside `with w.request(...)`
+    staged: bool = False  # its sources were read before, into a temporary
     open: bool = False  # what it read may yet turn out to be the source of a copy
 
     @property
@@ -73,6 +77,37 @@ class Schema(NamedTuple):
     writes: dict[str, bool]  # for each argument whose elements it touches
     builtin: bool
     composite: bool
+
+
+@dataclass
+class Call:
+    """A torch operation or, without a schema, a Triton launch."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    schema: Schema | None
+    bound: dict[str, Any]
+    tensors: list[torch.Tensor]
+    pools: dict[int, list[Region]]  # by the id of each tensor that reaches any
+
+    @property
+    def name(self) -> str:
+        """That of one of torch's own operations, or else empty."""
+        return self.schema.name if self.schema and self.schema.builtin else ""
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        """The tensors that it may change."""
+        if not (self.schema and self.schema.builtin):
+            return self.tensors
+        return tensors_in([self.bound.get(name) for name, writes in self.schema.writes.items() if writes])
+
+    def regions(self, tensor: torch.Tensor) -> list[Region]:
+        return self.pools.get(id(tensor), [])
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
 
 
 @cache
@@ -91,14 +126,16 @@ def schema_of(func: Any) -> Schema:
     return Schema(name, names, writes, builtin, composite)
 
 
-def tensors_in(values: Any) -> Iterator[torch.Tensor]:
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
         elif isinstance(base := getattr(value, "base", None), torch.Tensor):  # Triton's wrappers
-            yield base
+            found.append(base)
+    return found
 
 
 def plan(schema: Schema, bound: dict[str, Any], pooled: Callable[[torch.Tensor], Any], at: str) -> Work:
@@ -124,9 +161,9 @@ def _pick(schema: Schema, bound: dict[str, Any]) -> tuple[Any, ...]:
     if name in _INDEXED:
         return bound["indices"], selections.indexed
     if name in _ALONG:
-        return [bound["index"]], partial(selections.along, bound["dim"])
+        return [bound["index"]], _bind(selections.along, bound["dim"])
     if name in _GATHERED:
-        return [bound["index"]], partial(selections.gathered, bound["dim"])
+        return [bound["index"]], _bind(selections.gathered, bound["dim"])
     if name in _MASKED:
         return [bound["mask"]], selections.masked
     if name in ("take", "put_"):
@@ -136,13 +173,25 @@ def _pick(schema: Schema, bound: dict[str, Any]) -> tuple[Any, ...]:
     return ()
 
 
+def as_tensor(numbers: Any) -> torch.Tensor:
+    """Under a default device, a list would be sent to the GPU, and that syncs."""
+    return numbers if isinstance(numbers, torch.Tensor) else torch.as_tensor(numbers, device="cpu")
+
+
 def thinned(tensor: torch.Tensor) -> torch.Tensor:
     """An index tensor without its expanded axes, which can make it as large as the data."""
-    shape = [
-        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    return tensor.detach().as_strided(shape, tensor.stride())
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, strides, strict=True)]
+    return tensor.as_strided(shape, strides)
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """A clone whose expanded axes take no room."""
+    thin = thinned(tensor)
+    return thin.clone() if thin is tensor else thin.clone().expand(tensor.shape)
 
 
 def snapshot_now(tensor: torch.Tensor) -> Snapshot:
-    return Snapshot(np.broadcast_to(thinned(tensor).numpy().copy(), tensor.shape))
+    return Snapshot(copied(tensor).numpy())  # `numpy()` of the user's own would forbid resizing it

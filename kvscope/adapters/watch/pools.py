@@ -63,7 +63,7 @@ def describe(
             raise ValueError(f"it has {number:,} {noun}, and a trace holds at most {most:,}")
     event = ev.Pool(name, blocks, block_size, "host" if host else "device", [*range(layers)], [*range(heads)])
     event.sink, event.width, event.filled = [int(block) for block in sink], width, True
-    event.layout = _shown(layout, tensors[0][2] if len(tensors) == 1 else None)
+    event.layout = _shown(layout, tensors[0][2] if len({t.stride() for _, _, t in tensors}) == 1 else None)
     return Pool(event, regions)
 
 
@@ -177,7 +177,7 @@ def _digits(axes: list[Axis], size: dict[str, int], itemsize: int) -> tuple[Digi
 
 
 def _shown(layout: Any, tensor: torch.Tensor | None) -> Layout | str | None:
-    """What the trace says of the layout, for the views."""
+    """What the trace says of the layout, for the views. `tensor` stands for all, if they are alike."""
     if isinstance(layout, tuple):
         return None
     if isinstance(layout, Layout) or tensor is None or "block" not in layout.split():

@@ -1,10 +1,13 @@
 """Which addresses an operation names: a strided view, and what indexing picks from one."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from operator import mul
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+
+Frozen = tuple[Any, ...]
 
 
 class Selection(NamedTuple):
@@ -22,16 +25,20 @@ class Selection(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
         size = tensor.element_size()
-        return cls(tensor.data_ptr(), size, tuple(tensor.shape), tuple(s * size for s in tensor.stride()))
+        return cls(tensor.data_ptr(), size, tuple(tensor.shape), tuple([s * size for s in tensor.stride()]))
 
     @property
     def span(self) -> tuple[int, int]:
         """The first byte and the one after the last."""
         if 0 in self.shape:
             return 0, 0
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        reach = sum(map(mul, self.shape, self.strides)) - sum(self.strides)
         low, high = (0, 0) if self.offsets is None else (int(self.offsets.min()), int(self.offsets.max()))
         return self.address + low, self.address + high + reach + self.itemsize
+
+    def meets(self, other: "Selection") -> bool:
+        (start, stop), (low, high) = self.span, other.span
+        return start < high and low < stop
 
     def squeezed(self) -> "Selection":
         kept = [dim for dim, size in enumerate(self.shape) if size != 1]
@@ -53,6 +60,39 @@ def aligned(source: Selection, target: Selection) -> tuple[Selection, Selection]
     strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
     offsets = None if source.offsets is None else source.offsets[(None,) * added]
     return Selection(source.address, source.itemsize, target.shape, strides, offsets), target
+
+
+def narrowing(whole: Selection, part: Selection) -> Callable[[Selection], Selection] | None:
+    """What takes the same part of any selection shaped as the dense `whole`. None for a reshaped part."""
+    whole = whole.squeezed()
+    starts, rest = {}, part.address - whole.address
+    for dim in sorted(range(len(whole.shape)), key=lambda dim: -whole.strides[dim]):
+        starts[dim], rest = divmod(rest, whole.strides[dim])
+    dims: list[int | None] = []  # for each axis of the part, that of the whole
+    cuts = [slice(starts[dim], starts[dim] + 1) for dim in range(len(starts))]
+    for size, stride in zip(part.shape, part.strides, strict=True):
+        if size == 1 or not stride:
+            dims.append(None)
+            continue
+        dim = whole.strides.index(stride) if stride in whole.strides else -1
+        if dim < 0 or dim in dims or starts[dim] + size > whole.shape[dim]:
+            return None
+        dims.append(dim)
+        cuts[dim] = slice(starts[dim], starts[dim] + size)
+
+    def narrow(source: Selection) -> Selection:
+        address, itemsize, _, strides, offsets = source.squeezed()
+        if offsets is not None:
+            offsets = np.broadcast_to(offsets, whole.shape)[(*cuts, None)]
+            kept = [dim for dim in dims if dim is not None]
+            offsets = _thin(np.moveaxis(offsets, kept, range(len(kept))))
+            sizes = iter(offsets.shape)
+            offsets = offsets.reshape([1 if dim is None else next(sizes) for dim in dims])
+        address += sum(start * strides[dim] for dim, start in starts.items())
+        steps = tuple(0 if dim is None else strides[dim] for dim in dims)
+        return Selection(address, itemsize, part.shape, steps, offsets)
+
+    return narrow
 
 
 def indexed(view: Selection, indices: Sequence[np.ndarray | None]) -> Selection:
@@ -108,6 +148,18 @@ def masked(view: Selection, indices: Sequence[np.ndarray]) -> Selection:
     return indexed(view, [index if size > 1 else None for index, size in varying])
 
 
+def freeze(indices: Sequence[np.ndarray | None]) -> Frozen:
+    """Indices as a cache's key."""
+    return tuple(
+        None if index is None else ((thin := _thin(index)).tobytes(), thin.dtype, thin.shape, index.shape)
+        for index in indices
+    )
+
+
+def thaw(frozen: Frozen) -> list[np.ndarray | None]:
+    return [item and np.broadcast_to(np.frombuffer(*item[:2]).reshape(item[2]), item[3]) for item in frozen]
+
+
 def _steps(view: Selection, dim: int, index: np.ndarray) -> np.ndarray:
     size, thin = view.shape[dim], _thin(index).astype(np.int64)
     if thin.size and not -size <= thin.min() <= thin.max() < size:
@@ -117,4 +169,6 @@ def _steps(view: Selection, dim: int, index: np.ndarray) -> np.ndarray:
 
 def _thin(array: np.ndarray) -> np.ndarray:
     """Undo broadcasting."""
+    if 0 not in array.strides:
+        return array
     return np.asarray(array[tuple(slice(None if stride else 1) for stride in array.strides)])

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from unittest.mock import patch
@@ -17,26 +16,12 @@ from kvscope.adapters.watch.cpu import CpuDevice
 from kvscope.adapters.watch.cuda import CudaDevice
 from kvscope.adapters.watch.journal import Journal, Order
 from kvscope.adapters.watch.modes import Methods, Operators
-from kvscope.adapters.watch.operations import LIFTS, TO_HOST, Schema, Touch, Work, schema_of, tensors_in
+from kvscope.adapters.watch.operations import TO_HOST, Call, Schema, Touch, Work, schema_of, tensors_in
 from kvscope.adapters.watch.selections import Selection
+from kvscope.testing import UNDECLARED
 from kvscope.trace.source import caller
 
 __kvscope_plumbing__ = True
-
-
-@dataclass
-class Call:
-    """A torch operation or, without a schema, a Triton launch."""
-
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    schema: Schema | None
-    bound: dict[str, Any]
-    tensors: list[torch.Tensor]
-
-    def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
 
 
 class Tap:
@@ -44,10 +29,10 @@ class Tap:
         self.journals: list[Journal] = []
         self.device: Any = CudaDevice(self) if cuda else CpuDevice(self, seed)
         self.stack = ExitStack()
+        self.carried = Carried()
         self._thread = threading.get_ident()
         self._muted = False
         self._held: list[Order] | None = None  # the syncs inside the operation that is running
-        self._carried: Carried | None = None
         self._within = lru_cache(4096)(self._find)
 
     def install(self) -> None:
@@ -100,12 +85,7 @@ class Tap:
     def regions(self, tensor: torch.Tensor) -> list[Region]:
         """The pools' memory that lies within a tensor's reach."""
         with torch._C.DisableTorchFunction():
-            try:
-                storage = tensor.untyped_storage()
-                start = storage.data_ptr()
-            except RuntimeError:  # sparse, or a wrapper with no memory of its own
-                return []
-            return self._within(start, start + storage.nbytes()) and self._within(*Selection.of(tensor).span)
+            return self._regions(tensor)
 
     def unobserved(self, sentence: str) -> None:
         for journal in self.journals:
@@ -118,7 +98,9 @@ class Tap:
         if self._held is not None and self.here:
             self._held.append(order)
         else:
-            self._announce([order])
+            self._tell([order])
+            if op != "record":  # that may come from deep inside torch's allocator, where less is safer
+                self._drain()
 
     def log(self, work: Work, stream: Hashable | None) -> None:
         for journal in self.journals:
@@ -130,119 +112,126 @@ class Tap:
 
     def settle(self) -> None:
         """Stop waiting for a read to become a copy, and emit all that is ready."""
-        self._drop()
+        self.carried.release()
         self._drain()
 
     def operate(self, mode: Operators, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         schema = schema_of(function)
         if self._muted or not (schema.writes or schema.composite):
             return function(*args, **kwargs)
-        bound = dict(zip(schema.names, args, strict=False)) | kwargs
-        call = Call(function, args, kwargs, schema, bound, list(tensors_in(bound.values())))
-        pooled = any(map(self.regions, call.tensors))
-        if schema.composite and (pooled or self._carried):  # inference mode hands these over whole
+        call = self._call(function, args, kwargs, schema, zip(schema.names, args, strict=False))
+        carrying = bool(self.carried.cargo) and self.carried.holds(call.tensors)
+        if schema.composite and (call.pools or carrying):  # inference mode hands these over whole
             with mode:
                 return function.decompose(*args, **kwargs)
-        if pooled:
-            return self._access(call, function.overloadpacket, f"operator {function.overloadpacket}")
-        result = call.run()
-        if carried := self._carried:
-            if schema.name in ("clone", "_to_copy") and carried.holds(args[0]):
-                carried.tensor = result
-            elif function._schema.is_mutable and any(map(carried.shares, call.tensors)):
-                self.settle()
+        if call.pools:
+            return self._access(call, function.overloadpacket)
+        result = function(*args, **kwargs)
+        if carrying:
+            self.carried.follow(call, result)
         self.device.passed(call, result)
         return result
 
     def look(self, tensor: torch.Tensor) -> None:
         """The host reads a tensor without any torch operation."""
         with self.aside():
-            self._drop()
-            stream = self.device.stream_of(
-                Call(None, (), {}, schema_of(torch.ops.aten.clone.default), {}, [tensor])
-            )
-            self.log(Work(self.at(), [Touch(False, Selection.of(tensor))], anonymous=True), stream)
+            self.carried.release()
+            call = self._call(None, (), {}, schema_of(torch.ops.aten.clone.default), [("self", tensor)])
+            work = Work(self.at(), [Touch(False, Selection.of(tensor))], anonymous=True)
+            self.log(work, self.device.stream_of(call))
+
+    def _call(self, function: Any, args: Any, kwargs: Any, schema: Schema | None, named: Any) -> Call:
+        bound = dict(named, **kwargs)
+        tensors = tensors_in(bound.values())
+        pools = {id(tensor): regions for tensor in tensors if (regions := self._regions(tensor))}
+        return Call(function, args, kwargs, schema, bound, tensors, pools)
 
     def _launcher(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             if self._muted or not self.here or kwargs.get("warmup"):
                 return run(kernel, *args, **kwargs)
-            bound = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-            call = Call(run, (kernel, *args), kwargs, None, bound, list(tensors_in(bound.values())))
-            if not (kernels.declaration_of(kernel.fn) or any(map(self.regions, call.tensors))):
-                self.settle()
-                with self.quiet():
-                    return call.run()
-            return self._access(call, kernel.fn, f"Triton kernel {kernel.fn.__name__}")
+            with torch._C.DisableTorchFunction():
+                call = self._call(
+                    run, (kernel, *args), kwargs, None, zip(kernel.arg_names, args, strict=False)
+                )
+                self.carried.forget(call.tensors)
+            if call.pools or kernels.declaration_of(kernel.fn):
+                return self._access(call, kernel.fn)
+            with self.quiet():
+                return call.run()
 
         return launch
 
-    def _access(self, call: Call, key: Any, title: str) -> Any:
-        work, stream, name = Work(self.at()), None, call.schema.name if call.schema else ""
+    def _access(self, call: Call, key: Any) -> Any:
+        work, stream, carried = Work(self.at()), None, self.carried
         with self.aside():
             stream = self.device.stream_of(call)
-            work = self._plan(call, key, title, work.at)
+            work = self._plan(call, key, work.at)
             if self.device.capturing is not None and stream is not None:
                 self.device.capture(work)
                 work = Work(work.at)
             self.take_snapshots(work)
-            if self._carried and call.schema:
-                self._carried.join(work, call.schema, call.bound, stream)
-        self._drop()
+            if carried.cargo:
+                carried.join(call, work, stream)
+                carried.overwrite(work)
+                carried.forget(call.written)
+        carried.release()
         outer, held = self._held, list[Order]()
         self._held, self._muted = held, call.schema is None  # Triton's interpreter copies whole pools about
         try:
             result = self.device.run(call, stream)
+            carried.lift(call, work, result)
         except BaseException:
             work = Work(work.at)
             raise
         finally:
             self._held, self._muted = outer, False
             # A copy syncs after it has moved its bytes. Other operations do so first, to get their indices.
-            early = name not in TO_HOST and name not in ("copy_", "_to_copy")
-            self._announce(held if early else [])
-            self.log(work, stream)
-            if name in LIFTS and len(work.touches) == 1 and not work.touches[0].writes:
-                work.open, self._carried = True, Carried(work, stream, result)
-            self._announce([] if early else held)
+            if call.name in TO_HOST or call.name in ("copy_", "_to_copy"):
+                self.log(work, stream)
+                self._tell(held)
+            else:
+                self._tell(held)
+                self.log(work, stream)
+            self._drain()
         self.device.passed(call, result)
         return result
 
-    def _plan(self, call: Call, key: Any, title: str, at: str) -> Work:
+    def _plan(self, call: Call, key: Any, at: str) -> Work:
         if declaration := kernels.declaration_of(key):
             names = {name for journal in self.journals for name in journal.accesses.pools}
-            work, left = kernels.plan(declaration, call.bound, self.regions, names, at)
-            if left:
-                self.unobserved(
-                    f"The {title} ({at}) is given a pool as {', '.join(left)}, which is not declared."
-                )
-            return work
-        if call.schema and (call.schema.builtin or not kernels.may_index(call.bound)):
-            return operations.plan(call.schema, call.bound, self.regions, at)
-        pools = ", ".join(sorted({region.pool for tensor in call.tensors for region in self.regions(tensor)}))
-        self.unobserved(f"The {title} ({at}) is given {pools}. Declare its slots with kvscope.watch.kernel.")
-        return Work(at)
+            work, left = kernels.plan(declaration, call.bound, call.regions, names, at)
+            if not left:
+                return work
+            unseen = f"a pool as {', '.join(left)}, which is not declared"
+        elif call.schema and (call.schema.builtin or not kernels.may_index(call.bound)):
+            return operations.plan(call.schema, call.bound, call.regions, at)
+        else:
+            pools = ", ".join(sorted({region.pool for regions in call.pools.values() for region in regions}))
+            work, unseen = Work(at), pools
+        title = f"operator {key}" if call.schema else f"Triton kernel {key.__name__}"
+        self.unobserved(f"The {title} ({at}) is given {unseen}. {UNDECLARED}")
+        self.carried.cargo.clear()
+        return work
 
-    def _announce(self, orders: list[Order]) -> None:
+    def _tell(self, orders: list[Order]) -> None:
         for order in orders:
-            if (carried := self._carried) and order.op in ("sync", "poll"):
-                carried.synced = True
-            else:
-                self._drop()
+            self.carried.syncs += order.op in ("sync", "poll")
             for journal in self.journals:
                 journal.order(order)
-        # A record may come from deep inside torch's allocator, where nothing more should be done.
-        if not orders or orders[-1].op != "record":
-            self._drain()
-
-    def _drop(self) -> None:
-        if carried := self._carried:
-            carried.read.open, self._carried = False, None
 
     def _drain(self) -> None:
         if self.here and self.device.capturing is None:  # asking after an event would void a capture
             for journal in self.journals:
                 journal.drain()
 
+    def _regions(self, tensor: torch.Tensor) -> list[Region]:
+        try:
+            storage = tensor.untyped_storage()
+            start = storage.data_ptr()
+        except RuntimeError:  # sparse, or a wrapper with no memory of its own
+            return []
+        return self._within(start, start + storage.nbytes()) and self._within(*Selection.of(tensor).span)
+
     def _find(self, start: int, stop: int) -> list[Region]:
-        return [region for journal in self.journals for region in journal.accesses.within(start, stop)]
+        return [region for journal in self.journals for region in journal.accesses.find(start, stop)]

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
-import torch
 
+from kvscope.adapters.watch import cuda
 from kvscope.adapters.watch.accesses import Scope
 from kvscope.adapters.watch.journal import Journal
+from kvscope.adapters.watch.operations import as_tensor
 from kvscope.adapters.watch.tap import Tap
 from kvscope.log import events as ev
 
@@ -95,7 +97,7 @@ class Verbs:
     def step(self) -> None:
         """An engine step begins."""
         tap, journal = self._open()
-        journal.add(journal.recording.step)
+        journal.add(partial(journal.recording.step, tap.at()))
         tap.settle()
 
     def end(self) -> None:
@@ -104,6 +106,7 @@ class Verbs:
 
     def _own(self, kind: type[ev.Ownership], pool: str, blocks: Any, holder: str) -> None:
         self._check_pool(pool)
+        self._open()[0].carried.cargo.clear()  # a copy would be judged by its source's new holders
         self._say(lambda numbers: [kind(pool, numbers, str(holder))], blocks)
 
     def _check_pool(self, pool: str) -> None:
@@ -115,9 +118,13 @@ class Verbs:
         tap, journal = self._open()
         at = tap.at()
         with tap.quiet():
-            tensors = [n if isinstance(n, torch.Tensor) else torch.as_tensor(n, device="cpu") for n in lists]
+            tensors = list(map(as_tensor, lists))
             if wrong := [tensor for tensor in tensors if tensor.numel() and tensor.is_floating_point()]:
                 raise TypeError(f"tokens and blocks are whole numbers, not {wrong[0].dtype}")
+            if tap.device.capturing is not None and any(map(cuda.on_gpu, tensors)):
+                raise RuntimeError(
+                    "a GPU tensor has no values while a graph is captured: say this at the replay"
+                )
             snapshots = [tap.device.snapshot(tensor) for tensor in tensors]
 
         def emit() -> None:
