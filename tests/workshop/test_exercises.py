@@ -171,7 +171,7 @@ RIGHT = {
 
 
 def each(attempts):
-    marks = {name: [pytest.mark.full] * (attempt[0] == 10) for name, attempt in attempts.items()}
+    marks = {name: [pytest.mark.full] * (attempt[0] in (3, 4, 10)) for name, attempt in attempts.items()}
     return pytest.mark.parametrize("name", [pytest.param(name, marks=marks[name]) for name in attempts])
 
 
