@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs every GPU test and both benchmarks from a checkout. kvscope itself need not be installed.
+# Runs every GPU test and every GPU benchmark from a checkout. kvscope itself need not be installed.
 #
 #   scripts/gpu.sh [pytest options]      --full adds more seeds, and SmolLM2, which it downloads
 #
-# PYTHON chooses the interpreter. VLLM names an unzipped vLLM wheel, whose kernels are then timed too.
+# PYTHON chooses the interpreter. VLLM names an unzipped vLLM wheel, if .engines/ has none to time.
+# JSON names a file for the figures.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
@@ -22,7 +23,6 @@ import torch
 
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} sees no CUDA device")
-print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
 CHECK
 
 # Only folders with GPU tests are collected, so that the browser tests' packages need not be installed.
@@ -30,7 +30,7 @@ mapfile -t folders < <(grep -rl --include='*.py' 'mark\.gpu' tests | xargs -n1 d
 
 # One failure should not hide the rest: time on a GPU is scarce.
 status=0
-"$python" -m pytest -m gpu "${folders[@]}" "$@" || status=1
-"$python" benchmarks/cache_kernels.py ${VLLM:+--vllm "$VLLM"} || status=1
-"$python" benchmarks/engine.py --only gpu || status=1
+"$python" -m pytest -m gpu --continue-on-collection-errors "${folders[@]}" "$@" || status=1
+"$python" -m benchmarks --only gpu_engine kernels transfers tools \
+  ${VLLM:+--vllm "$VLLM"} ${JSON:+--json "$JSON"} || status=1
 exit $status

@@ -1,0 +1,1 @@
+"""One module a section. Each has `measure(run)`, and runs in a process of its own."""
