@@ -16,7 +16,7 @@ from kvscope import live
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.garbage import uncollected
 from kvscope.analysis.history import History
-from kvscope.trace import Trace, load
+from kvscope.trace import Trace, TraceError, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
 from kvscope.widgets.feed import Feed, opening
@@ -63,7 +63,7 @@ class Debugger(Transient):
         self._followed: int | None = None
         self._growing = False
         self._grew: float | None = None
-        self._pacer = Pacer(self.refresh)
+        self._pacer = Pacer(self._keep_up)
         self._open(getattr(source, "trace", source))
         self._origin = expression_for(self.trace, source, path)
         super().__init__(key=uuid4().hex, panes=panes)
@@ -205,6 +205,13 @@ class Debugger(Transient):
     def _on_selection(self, _change: Any) -> None:
         with self._lock:
             self._publish(self._total)
+
+    def _keep_up(self) -> None:
+        try:
+            self.refresh()
+        except TraceError as error:  # it must not be raised in the source, or lost on a timer's thread
+            self._follow(False)
+            self._status = self._status | {"checking": f"The view stopped following at {error}"}
 
     def _open(self, trace: Trace) -> None:
         self.trace, self._total, self._era = trace, 0, uuid4().hex

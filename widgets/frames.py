@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kvscope.analysis.history import History
+from kvscope.analysis.history import History, fork
 from kvscope.analysis.narration import SILENT, copy_kind, narrate
 from kvscope.analysis.state import Change, State
 from kvscope.analysis.steps import StepSummary
@@ -46,7 +46,7 @@ class Reel:
             self.base = self._patches(state.pools, blocks, state.requests, list(state.nodes))
         else:
             self.base = self._patches(state.pools, (), state.requests, ())
-            self._origin = history.seek(first)
+            self._origin, self._state = state, fork(state)
             codes = [(pool, _packed(history.statuses[pool].at(first))) for pool in state.pools]
             self.partial = {"codes": codes, "nodes": len(state.nodes), "latest": node_key(state.latest)}
             self.know(nodes=[state.latest])

@@ -29,18 +29,23 @@ class Verdict:
         if not (self._busy or self._failure) and total - self._checked > AT_ONCE:
             self._busy = True
             threading.Thread(target=self._check, args=(total,), name="kvscope-check", daemon=True).start()
-        if self._busy or self._failure:
-            self.latest = self.latest | {"checking": self._failure or "The checks are still running"}
-        else:
+        elif not (self._busy or self._failure) and self._passes():
             self._checked, self.latest = total, verdict(self._trace, self._selections)
+            return
+        self.latest = self.latest | {"checking": self._failure or "The checks are still running"}
 
     def _check(self, total: int) -> None:
+        self._passes()
+        self._checked, self._busy = total, False
+        self._done()
+
+    def _passes(self) -> bool:
+        """Whether the checks get to the end."""
         try:
             self._trace.check()
         except TraceError as error:
             self._failure = f"The checks stopped at {error}"
-        self._checked, self._busy = total, False
-        self._done()
+        return not self._failure
 
 
 def verdict(trace: Trace, selections: Selections) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from kvscope.analysis.garbage import uncollected
 from kvscope.analysis.parts import Block, Change, Node
 from kvscope.analysis.state import State
 from kvscope.analysis.statuses import Statuses
-from kvscope.analysis.versions import Versions
+from kvscope.analysis.versions import Rows, Versions
 from kvscope.log import events as ev
 from kvscope.log.budget import OverBudgetError
 from kvscope.log.chunks import TraceError
@@ -66,7 +66,7 @@ class History:
 
     def advance(self, state: State, stop: int) -> Iterator[tuple[ev.Event, Change]]:
         """Apply events to `state` until it has had `stop`, giving each with what it did."""
-        for event in self.log.between(state.count, stop):
+        for _, event in self.log.timed(enumerate(self.log.between(state.count, stop), state.count)):
             yield event, state.apply(event)
 
     def read(self, stop: int) -> None:
@@ -136,10 +136,22 @@ class History:
         self._twins.keep(state.twins)
         for pool, (_, versions) in self._blocks.items():
             versions.keep(state.blocks[pool])
-        data = msgspec.msgpack.encode(replace(state, blocks={}, nodes={}, twins={}))
+        data = _core(state)
         self._keyframes.append(Keyframe(state.count, self._file.seek(0, 2), len(data)))
         self._file.write(data)
         self._due = state.count + max(MIN_SPACING, len(data) // BYTES_PER_EVENT)
+
+
+def fork(state: State) -> State:
+    """A state that can go on from this one, which must stay as it is."""
+    twin: Any = _decode(_core(state))
+    twin.nodes, twin.twins = Rows.over(state.nodes, Node), Rows.over(state.twins, list[ev.Name])
+    twin.blocks = {pool: Rows.over(blocks, Block) for pool, blocks in state.blocks.items()}
+    return twin
+
+
+def _core(state: State) -> bytes:
+    return msgspec.msgpack.encode(replace(state, blocks={}, nodes={}, twins={}))
 
 
 def _forget_old_records(state: State) -> None:

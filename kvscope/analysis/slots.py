@@ -1,6 +1,8 @@
 """What the pools' blocks hold after some events, and the copies in flight between them."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from msgspec import field
 
@@ -79,7 +81,9 @@ class Slots(Tree):
         if isinstance(event, ev.Sync):
             host = self.ordering.host(event.rank)
             for lane, flights in self.flights.items():
-                self._land(flights, sum(flight.index <= host.get(lane, -1) for flight in flights), change)
+                self._land(
+                    flights, bisect_right(flights, host.get(lane, -1), key=attrgetter("index")), change
+                )
 
     def _end(self, event: ev.End, change: Change) -> None:
         for flights in self.flights.values():

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import IO, Any
 
 import msgspec
@@ -87,6 +87,16 @@ class Rows(MutableMapping[Any, Any]):
         self._size, self._find = size, find
         self._everything: Callable[[], dict[Any, Any]] | None = everything
         self._rows: dict[Any, Any] = {}  # None hides a stored row that has been deleted since
+
+    @classmethod
+    def over(cls, rows: Mapping[Any, Any], kind: Any) -> "Rows":
+        """A copy that is made a row at a time. `rows` must not change from now on."""
+        decode = msgspec.msgpack.Decoder(kind | None).decode
+
+        def find(key: Any) -> Any:
+            return decode(_encode(rows.get(key)))
+
+        return cls(len(rows), find, lambda: {key: find(key) for key in list(rows)})
 
     def get(self, key: Any, default: Any = None) -> Any:
         row = self._rows.get(key)

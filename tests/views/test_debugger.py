@@ -335,3 +335,16 @@ def test_charts_and_views_share_their_colours():
     style = (Path(charts.__file__).parent / "static/style.css").read_text("utf-8")
     for name, (colour, _) in zip(("held", "in-flight", "cached"), charts.STYLES, strict=False):
         assert re.findall(rf"--kv-{name}: (\S+);", style) == [colour]
+
+
+def test_checks_that_give_up_are_not_shown_as_clean(monkeypatch):
+    def refuse():
+        raise kvscope.TraceError("line 2: it takes too long")
+
+    rec = kvscope.Recorder()
+    view = kvscope.debug(rec)
+    monkeypatch.setattr(rec.trace, "check", refuse)
+    rec.error("recorded all the same")
+    view.refresh()
+    assert view._status["checking"] == "The checks stopped at line 2: it takes too long"
+    assert view.sentence.endswith("all the same")

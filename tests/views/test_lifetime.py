@@ -26,6 +26,9 @@ def run_cell(ending):
 
 
 def census():
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer):  # a view's last update, which must end by itself
+            thread.join(60)
     gc.collect()
     kept = sum(type(thing) in (Debugger, kvscope.Engine) for thing in gc.get_objects())
     return kept, len(_instances), threading.active_count()

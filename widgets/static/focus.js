@@ -103,8 +103,8 @@ export const treeOnly = (store) =>
     .every((pool) => !pool.numbered);
 
 /** Whether the log has accesses and says nothing of who holds a block, so that "free" would mislead. */
-export const unowned = ({ ops, whole }) =>
-  whole &&
+export const unowned = ({ ops, rows }) =>
+  !rows.owned &&
   ["read", "write", "copy"].some((op) => ops.has(op)) &&
   !["alloc", "adopt", "hold"].some((op) => ops.has(op));
 

@@ -76,7 +76,7 @@ export function connect(store, model) {
   }
 
   function disconnect() {
-    store.link = null;
+    Object.assign(store, { link: null, overview: undefined });
     for (const resolve of replies.values()) resolve({});
     store.redraw();
   }

@@ -54,6 +54,7 @@ export class Rows {
   /** With `partial`, only some blocks and nodes have rows, and it gives the status of every block. */
   constructor(partial) {
     this.partial = partial;
+    this.owned = Boolean(partial); // whether any block has had a holder
     this.#codes = new Map(partial?.codes.map(([pool, packed]) => [pool, Codes.unpack(packed)]));
   }
 
@@ -76,6 +77,7 @@ export class Rows {
       row.tables = old.tables.map(([pool, entries], i) => [pool, entries.concat(fields.grown[i])]);
       delete row.grown;
     }
+    this.owned ||= row?.refs > 0;
     if (row) table.set(key, row);
     else table.delete(key);
     if (name === "nodes") this.branches.changed.add(key);

@@ -69,7 +69,7 @@ export function symbols(frames, pooled, mode) {
     [({ op }) => op === "wait" || op === "sync", "wait or sync"],
     [({ op }) => pooled && op === "store", "stored"],
     [({ op }) => pooled && op === "evict", "evicted"],
-    [({ op }) => op === "alloc" || op === "step" || op === "pool", "bookkeeping"],
+    [({ op }) => op === "alloc" || op === "step" || op === "pool", "other"],
   ];
   const flying = mode === "order" && frames.some(({ op, stream }) => op === "copy" && stream);
   return [

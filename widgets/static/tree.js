@@ -100,7 +100,8 @@ export function treePane(store, tools) {
     let target = store.cursor === seenCursor ? undefined : marks.latest;
     if (!(Math.abs(store.cursor - seenCursor) <= 1) && !Object.keys(store.selection).length)
       target ??= lastChanged(store);
-    if (selection !== seenSelection) target = store.table("nodes").entries().find(holds)?.[0] ?? marks.latest;
+    if (selection !== seenSelection)
+      target = store.table("nodes").entries().find(holds)?.[0] ?? target ?? marks.latest;
     if (store.rows !== seenRows) target ??= anchor;
     [seenCursor, seenSelection, seenRows, anchor] = [store.cursor, selection, store.rows, target ?? anchor];
     const { column, depth } = branches.place(target) ?? {};
@@ -122,11 +123,15 @@ export function treePane(store, tools) {
       store.rows.partial?.nodes
     );
 
-  const legend = memo((differing, agreeing, looker, locks, all) => {
+  const legend = memo((differing, agreeing, looker, locks, all, columns) => {
     const tip = `The tree has about ${number(all)} nodes. Select a block, or search, to bring in its branch.`;
     put(
       tools,
       all > 0 && h("span", { class: "kv-badge", tip }, "nearby branches"),
+      !all &&
+        !looker &&
+        columns > 0 &&
+        h("span", { class: "kv-muted", tip: "Scroll sideways for the rest" }, `↔ ${columns} branches`),
       differing > 0 && h("b", { class: "kv-differs" }, `≠ the ranks differ in ${plural(differing, "node")}`),
       agreeing && h("span", null, "the ranks agree"),
       looker && h("span", null, h("mark", null, "matched"), ` by ${shortened(looker, 12)}`),
@@ -145,7 +150,6 @@ export function treePane(store, tools) {
     const ranked = rankCount(store) > 1;
     const differing = ranked ? nodes.values().reduce((sum, node) => sum + Boolean(node.differs), 0) : 0;
     const agreeing = ranked && !differing && !treeOnly(store) && !partial;
-    legend(differing, agreeing, marks.looker, store.ops.has("request"), partial?.nodes ?? 0);
 
     const wordy = ranked || treeOnly(store) || blockSize > 4 || blocks > 64;
     // A node may have a badge for every pool of its rank.
@@ -156,6 +160,8 @@ export function treePane(store, tools) {
       420,
     );
     width = clamp((size.width - 12) / (branches.width || 1), least, Math.max(least, wordy ? 420 : 190));
+    const overflow = (branches.width - 0.5) * width > size.width ? branches.width : 0;
+    legend(differing, agreeing, marks.looker, store.ops.has("request"), partial?.nodes ?? 0, overflow);
     sheet.style.width = `${x(branches.width) - 2}px`;
     sheet.style.height = `${y(branches.height) + 4}px`;
     hold(element, size.width, y(branches.height) + 16);
