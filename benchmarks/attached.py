@@ -7,13 +7,14 @@ Runs with and without recording take turns, and the medians are given. Recording
 """
 
 import argparse
+import gc
 import importlib
 import os
 import random
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,63 +22,80 @@ from tempfile import TemporaryDirectory
 RELEASE = "vllm-0.36.0"
 GPU_STEP = 0.020  # seconds
 MODES = {"not recorded": None, "recorded": {}, "recorded with prompts": {"prompts": True}}
+LOADS = {
+    "decode only, context 512": {"prompt": 512, "reply": 4000},
+    "decode only, context 4,096": {"prompt": 4096, "reply": 4000},
+    "prompts of 1,024, replies of 256": {"prompt": 1024, "reply": 256},
+    "the same, async": {"prompt": 1024, "reply": 256, "depth": 2},
+}
+TURN = 5  # steps
 
 
-def timed(engine, options, work):
-    """The process's CPU seconds and the wall's, and the file's bytes. Closing the recording counts."""
-    import kvscope
-
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "run.kvtrace")
-        recording = nullcontext() if options is None else kvscope.attach(engine, path, **options)
-        cpu, wall = time.process_time(), time.perf_counter()
-        with recording:
-            work()
-        cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-        return cpu, wall, 0 if options is None else path.stat().st_size
-
-
-def serve(options, steps, running, prompt, reply, **setup):
-    """Keeps `running` requests going. Half of each prompt is shared."""
+def serving(running, prompt, reply, steps, **setup):
+    """A scheduler, and a function that steps it with `running` requests. Half of each prompt is shared."""
     from vllm_rig import Rig
 
-    blocks = running * (prompt + reply) // 16 * len(setup.get("groups", "-"))
-    rig, chance = Rig(blocks=blocks, seqs=running, budget=8192, **setup), random.Random(0)
-    rig.sample = lambda output, name: [11]
+    rig = Rig(blocks=running * (prompt + reply) // 16, seqs=running, budget=8192, **setup)
+    rig.sample, chance = lambda output, name: [11], random.Random(0)
     shared = chance.choices(range(50_000), k=prompt // 2)
-    prompts = [
-        shared + chance.choices(range(50_000), k=prompt // 2)
-        for _ in range(running * (3 + 2 * steps // reply))
-    ]
+    count = running * (3 + 2 * steps // reply)
+    prompts = [shared + chance.choices(range(50_000), k=prompt // 2) for _ in range(count)]
 
-    def work(steps, shortest=reply):
-        for _ in range(steps):
-            while len(rig.scheduler.requests) < running:
-                rig.add(f"r{len(prompts)}", prompts.pop(), chance.randint(shortest, reply))
-            rig.step()
+    def step(shortest=reply):
+        while len(rig.scheduler.requests) < running:
+            rig.add(f"r{len(prompts)}", prompts.pop(), chance.randint(shortest, reply))
+        rig.step()
 
-    work(min(reply, 100), shortest=1)  # so that requests end at different steps
-    return timed(rig.scheduler, options, lambda: work(steps))
+    for _ in range(min(reply, 100)):
+        step(shortest=1)  # so that requests end at different steps
+    return rig.scheduler, step
+
+
+def costs(load, steps, modes=MODES):
+    """Each mode's CPU seconds and bytes a step. The modes take turns, and so share any noise."""
+    import kvscope
+
+    seconds, steppers, files = dict.fromkeys(modes, 0.0), {}, {}
+    with TemporaryDirectory() as folder, ExitStack() as recordings:
+        for mode, options in modes.items():
+            scheduler, steppers[mode] = serving(256, steps=steps, **load)
+            if options is not None:
+                files[mode] = Path(folder, f"{mode}.kvtrace")
+                recordings.enter_context(kvscope.attach(scheduler, files[mode], **options))
+        gc.collect()
+        gc.freeze()  # as vLLM's engine does
+        for _ in range(steps // TURN):
+            for mode, step in steppers.items():
+                start = time.process_time()
+                for _ in range(TURN):
+                    step()
+                seconds[mode] += time.process_time() - start
+        recordings.close()
+        gc.unfreeze()
+        return {m: (seconds[m] / steps, files[m].stat().st_size / steps if m in files else 0) for m in modes}
 
 
 def scheduler(rounds, steps=200):
-    loads = {
-        "decode only, context 512": {"prompt": 512, "reply": 4000},
-        "decode only, context 4,096": {"prompt": 4096, "reply": 4000},
-        "prompts of 1,024, replies of 256": {"prompt": 1024, "reply": 256},
-        "the same, async": {"prompt": 1024, "reply": 256, "depth": 2},
-    }
     print(f"The scheduler alone, 256 requests: CPU time a step, and as a share of {GPU_STEP * 1e3:.0f} ms")
-    for name, load in loads.items():
-        runs = [
-            {mode: serve(options, steps, 256, **load) for mode, options in MODES.items()}
-            for _ in range(rounds)
-        ]
-        cost = {mode: median(run[mode][0] for run in runs) / steps for mode in MODES}
-        print(f"  {name}: {cost['not recorded'] * 1e3:.2f} ms not recorded")
+    for name, load in LOADS.items():
+        runs = [costs(load, steps) for _ in range(rounds)]
+        print(f"  {name}: {median(run['not recorded'][0] for run in runs) * 1e3:.2f} ms not recorded")
         for mode in list(MODES)[1:]:
-            extra, size = cost[mode] - cost["not recorded"], runs[0][mode][2] / steps / 1e3
-            print(f"    {mode:22} {extra * 1e3:+.2f} ms  {extra / GPU_STEP:5.1%}  {size:.1f} kB")
+            extra = median(run[mode][0] - run["not recorded"][0] for run in runs)
+            size = runs[0][mode][1]
+            print(f"    {mode:22} {extra * 1e3:+.2f} ms  {extra / GPU_STEP:5.1%}  {size / 1e3:.1f} kB")
+
+
+def timed(llm, recorded, work):
+    """Seconds on the wall. Closing the recording counts."""
+    import kvscope
+
+    with TemporaryDirectory() as folder:
+        recording = kvscope.attach(llm, Path(folder, "run.kvtrace")) if recorded else nullcontext()
+        start = time.perf_counter()
+        with recording:
+            work()
+        return time.perf_counter() - start
 
 
 def engine(rounds):
@@ -94,7 +112,7 @@ def engine(rounds):
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True), use_tqdm=False)
 
     work()
-    runs = [(timed(llm, None, work)[1], timed(llm, {}, work)[1]) for _ in range(rounds)]
+    runs = [(timed(llm, False, work), timed(llm, True, work)) for _ in range(rounds)]
     plain, recorded = (median(side) for side in zip(*runs, strict=True))
     spread = (max(run[0] for run in runs) - min(run[0] for run in runs)) / plain
     print("The whole engine on the CPU, 8 requests of 80 + 24 tokens: wall time")

@@ -2,8 +2,12 @@
 
 import os
 import re
+import struct
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from hashlib import blake2s
 from pathlib import Path
 from secrets import token_bytes, token_hex
@@ -17,6 +21,9 @@ from kvscope.log.store import EventLog, StrPath
 Key = bytes | StrPath | None
 
 _LABEL = 1 << 52  # above every token id, and exact in JavaScript
+_PIECE, _PIECES = 128, 4096  # the labels of this many pieces of prompts are kept, in about 25 MB
+_link, _head = struct.Struct("<17sQq").pack, struct.Struct("<Q24x").unpack
+_WORD = re.compile(r"[\w-]{1,24}")
 _EXCEPTION = re.compile(r"[\w.]{1,80}(Error|Exception|Interrupt)(?=:|$)")
 
 
@@ -36,12 +43,30 @@ def secret(key: Key) -> bytes:
     return key
 
 
+def _chain(key: bytes, label: int, tokens: Sequence[int]) -> list[int]:
+    """The labels of `tokens`, which follow the prefix that has `label`."""
+    labels = []
+    for token in tokens:
+        try:
+            message = _link(key, label, token)
+        except struct.error:  # an unsigned id of 64 bits
+            message = b"%b%d,%d." % (key[:-1] + b"u", label, token)
+        labels.append(label := _head(blake2s(message).digest())[0] >> 12 | _LABEL)
+    return labels
+
+
+def _piece(key: bytes, _identity: object, label: int, tokens: tuple[int, ...]) -> Sequence[int]:
+    """Cached for each identity apart, or a reply's speed would tell of prompts under another salt."""
+    return array("q", _chain(key, label, tokens))
+
+
 class _Request(NamedTuple):
     tokens: list[int]
     labels: list[int]  # [n] is that of the first n tokens
 
 
-class _Node(NamedTuple):
+@dataclass(slots=True)
+class _Node:
     name: int
     label: int  # of its last token
     depth: int  # how many tokens that label covers
@@ -51,12 +76,15 @@ class _Node(NamedTuple):
 class Labeller:
     """Rewrites events in place, in log order.
 
-    With `remember`, it forgets nodes that left the tree, and all but that many finished requests.
+    With `remember`, it forgets nodes that left the tree, and the tokens of finished requests, of which
+    that many may still get an `append`.
     """
 
     def __init__(self, key: Key = None, remember: int | None = None) -> None:
         # BLAKE2 has no length extension, so a key in front is a MAC, at half the cost of its keyed mode.
         self._key = blake2s(secret(key)).digest()[:16]
+        self._token_key = self._key + b"t"
+        self._piece = lru_cache(_PIECES)(partial(_piece, self._token_key))
         self._remember = remember
         self._requests: dict[str | None, _Request] = {}
         self._finished: deque[str] = deque()
@@ -71,9 +99,6 @@ class Labeller:
             ev.Append: self._append,
             ev.Rollback: self._rollback,
             ev.Finish: self._finish,
-            ev.Write: self._digests,
-            ev.Read: self._digests,
-            ev.Digest: self._digests,
             ev.Lookup: self._lookup,
             ev.Store: self._store,
             ev.Evict: self._evict,
@@ -85,13 +110,16 @@ class Labeller:
         for event in events:
             if rule := rules.get(type(event)):
                 rule(event)
+            elif digests := getattr(event, "digests", None):  # no call for most accesses, which have none
+                event.digests = list(map(self._digest, digests))  # type: ignore[attr-defined]
 
-    def _chain(self, label: int, tokens: list[int]) -> list[int]:
-        key, number = self._key, int.from_bytes
-        return [
-            label := number(blake2s(b"%bt%d,%d" % (key, label, token)).digest()[:7]) >> 4 | _LABEL
-            for token in tokens
-        ]
+    def _prompt(self, tokens: list[int], identity: object) -> list[int]:
+        """The label of each prefix, from the empty one. A prefix that comes again is not hashed again."""
+        labels, whole = [0], len(tokens) - len(tokens) % _PIECE
+        for start in range(0, whole, _PIECE):
+            labels += self._piece(identity, labels[-1], tuple(tokens[start : start + _PIECE]))
+        labels += _chain(self._token_key, labels[-1], tokens[whole:])
+        return labels
 
     def _hash(self, value: object) -> bytes:
         return blake2s(b"%bv%b" % (self._key, ascii(value).encode())).digest()
@@ -104,7 +132,7 @@ class Labeller:
         )
 
     def node_name(self, node: ev.Name) -> int:
-        return int.from_bytes(self._hash(node)[:7]) >> 4 | _LABEL
+        return int(_head(self._hash(node))[0]) >> 12 | _LABEL
 
     def _identity(self, identity: dict[str, Any]) -> dict[str, Any]:
         return {field: self._value(value) for field, value in identity.items()}
@@ -129,16 +157,16 @@ class Labeller:
         event.message = f"{kind[0] if kind else 'an error'} (its text is withheld)"
 
     def _request(self, event: ev.Request) -> None:
-        tokens, event.tokens = event.tokens, self._chain(0, event.tokens)
-        self._requests[event.request] = _Request(list(tokens), [0, *event.tokens])
         event.identity = self._identity(event.identity)
+        labels = self._prompt(event.tokens, tuple(event.identity.items()))
+        self._requests[event.request], event.tokens = _Request(list(event.tokens), labels), labels[1:]
         event.spans = [(start, self._value(key)) for start, key in event.spans]
         event.options = self._settings(event.options)
 
     def _append(self, event: ev.Append) -> None:
         tokens, labels = self._requests.get(event.request) or ([], [self.node_name(event.request)])
         tokens += event.tokens
-        event.tokens, event.logits = self._chain(labels[-1], event.tokens), None
+        event.tokens, event.logits = _chain(self._token_key, labels[-1], event.tokens), None
         labels += event.tokens
 
     def _rollback(self, event: ev.Rollback) -> None:
@@ -146,14 +174,14 @@ class Labeller:
             del request.tokens[event.length :], request.labels[event.length + 1 :]
 
     def _finish(self, event: ev.Finish) -> None:
+        if event.reason and not _WORD.fullmatch(event.reason):  # it may quote a stop string
+            event.reason = self._value(event.reason)
         if self._remember is not None:
+            if request := self._requests.get(event.request):  # a late token needs only the last label
+                del request.tokens[:], request.labels[:-1]
             self._finished.append(event.request)
             if len(self._finished) > self._remember:
                 self._requests.pop(self._finished.popleft(), None)
-
-    def _digests(self, event: ev.Access | ev.Digest) -> None:
-        if event.digests:
-            event.digests = list(map(self._digest, event.digests))
 
     def _digest(self, digest: ev.Name) -> ev.Name:
         if not isinstance(digest, int) or digest >> 63:
@@ -175,7 +203,8 @@ class Labeller:
     def _store(self, event: ev.Store) -> None:
         label = start = 0
         if event.parent is not None:
-            parent, event.parent = self._nodes.get(event.parent), self._known(event.parent)
+            parent = self._nodes.get(event.parent)
+            event.parent = parent.name if parent else self.node_name(event.parent)
             label, start = (parent.label, parent.depth) if parent else (event.parent, 0)
         stop = start + len(event.tokens)
         tokens, labels = self._requests.get(event.request) or ([], [])
@@ -183,10 +212,10 @@ class Labeller:
         if labels[start : start + 1] == [label] and tokens[start:stop] == event.tokens:
             event.tokens = labels[start + 1 : stop + 1]
         else:
-            event.tokens = self._chain(label, event.tokens)
+            event.tokens = _chain(self._token_key, label, event.tokens)
         node = self._nodes.get(event.node) or _Node(self.node_name(event.node), label, start, set())
         if event.tokens:
-            node = _Node(node.name, event.tokens[-1], stop, node.pools)
+            node.label, node.depth = event.tokens[-1], stop
         node.pools.add(event.pool)
         self._nodes[event.node], event.node = node, node.name
         if event.identity:

@@ -62,6 +62,7 @@ def test_no_field_carries_a_prompt_through():
             ev.Write("p", "a", 0, [0, 1], digests=[token, word]),
             ev.Digest(1, [token]),
             ev.Evict(word, "p"),
+            ev.Finish("a", f"stop string {word}"),
             ev.Note("saw", {word: token}),
             ev.Decide("g", "sampled", token),
             ev.Error(f"KeyError: {word}"),
@@ -119,3 +120,23 @@ def test_a_nodes_labels_are_those_of_its_own_tokens_whatever_its_request_has(own
     Labeller(key).hide(lines)
     assert lines[1].tokens + lines[2].tokens == labels([1, 2, *own], key)
     assert lines[2].parent == lines[1].node
+
+
+def test_labels_are_the_same_however_the_tokens_arrive():
+    """Whole or one by one, from the cache of prefixes or not, and after the request has finished."""
+    key, stem = b"k" * 16, [*range(300), -1, 2**63 - 1, 2**63, 2**64 - 1]
+    labeller = Labeller(key, remember=1)
+    for tokens in stem, stem, [*stem[:200], 7, *stem[201:]], [9, *stem[1:]], stem[:256]:
+        whole = [ev.Request("a", tokens[:-1]), ev.Finish("a"), ev.Append("a", tokens[-1:])]
+        labeller.hide(whole)
+        single = [ev.Request("a", []), *(ev.Append("a", [token]) for token in tokens)]
+        Labeller(key).hide(single)
+        assert whole[0].tokens + whole[2].tokens == [label for line in single for label in line.tokens]
+        labeller.hide([ev.Finish("b")])
+    assert labels([-1], key) != labels([2**64 - 1], key)
+
+
+def test_a_prefix_is_hashed_once_for_each_identity():
+    labeller = Labeller()
+    labeller.hide([ev.Request(name, [1] * 256, {"salt": name[0]}) for name in ("a1", "a2", "b1")])
+    assert labeller._piece.cache_info()[:2] == (2, 4)  # hits and misses
