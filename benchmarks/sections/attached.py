@@ -39,6 +39,6 @@ def measure(run: Run) -> None:
 
     first = recorded()  # also warms up
     assert right("recording", first)
-    times = run.race({"recording": recorded, "not recording": bare}, right, rounds=20, seconds=40)
+    times = run.race({"recording": recorded, "not recording": bare}, right, rounds=20, seconds=30)
     case, note = f"SmolLM2-135M on the CPU, {requests} × (80 in, {reply} out)", times.spread(*times)
     run.add(times.row("", case, *times, note=note, goal="attached"))

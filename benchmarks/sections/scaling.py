@@ -124,7 +124,7 @@ def measure(run: Run) -> None:
     for title, sizes, right in [*trace_tasks(run), replay_task(run), engine_task(run)]:
         with run.part(title):
             sizes[BASE]()  # imports what it needs
-            times = run.race(sizes, right, seconds=4)
+            times = run.race(sizes, right, seconds=3)
             peaks = {axis: allocated(work) for axis, work in sizes.items()}
             for axis in list(sizes)[1:]:
                 time = times.row(f"10× the {axis}", title, axis, BASE)

@@ -13,6 +13,7 @@ from kvscope.testing import assert_clean
 
 LAYERS, BLOCKS, BLOCK_SIZE, HEADS, DIM, BATCH, CONTEXT = 4, 256, 16, 4, 64, 8, 8
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+sanitizer = cache(CUDASanitizerDispatchMode)  # each new one adds callbacks that stay
 
 
 @cache
@@ -28,7 +29,7 @@ def tool(name: str, pool: list[torch.Tensor]) -> AbstractContextManager[Any]:
         return kvscope.watch(pool, "kv block token head dim")
     if name == "torch.profiler":
         return torch.profiler.profile()
-    return CUDASanitizerDispatchMode() if name == "torch's CUDA sanitizer" else nullcontext()
+    return sanitizer() if name == "torch's CUDA sanitizer" else nullcontext()
 
 
 def decode(name: str, steps: int) -> tuple[float, Any]:

@@ -117,7 +117,7 @@ def time_moves(run: Run, cell: Any, targets: Iterable[int], count: int, only_map
     def move() -> Took:
         return Took(cell.evaluate(TIMED, [next(places), only_map]) / 1e3)
 
-    return run.race({"move": move}, lambda *_: True, rounds=count, seconds=15, warm=True).median("move")
+    return run.race({"move": move}, lambda *_: True, rounds=count, seconds=8, warm=True).median("move")
 
 
 def moves(run: Run, lab: Lab) -> None:
@@ -168,7 +168,7 @@ def first_cell(run: Run, lab: Lab) -> None:
         "torch": partial(fresh, "import torch\nprint('ready')", READY),
         "view": partial(fresh, FIRST_CELL, ".kv-pool"),
     }
-    times = run.race(contenders, lambda _, shown: shown, rounds=3, seconds=40)
+    times = run.race(contenders, lambda _, shown: shown, rounds=3, seconds=30)
     run.add(times.row("", "the built-in model", "view", "torch", goal="first cell"))
 
 
