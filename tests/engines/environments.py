@@ -44,12 +44,27 @@ def environ(name):
         **os.environ,
         **QUIET,
         "PATH": os.pathsep.join((str(python(name).parent), os.environ["PATH"])),
+        "PYTHONDONTWRITEBYTECODE": "",  # pip compiled nothing, so each start would compile all it imports
         "PYTHONPATH": os.pathsep.join((*borrowed, str(HERE))),
     }
 
 
 def installed(name):
     return (HOME / name / "installed").exists()
+
+
+def command(name, script, *arguments, record=None):
+    """For a script in this folder, under `kvscope record -o record` if that is given."""
+    under = [sys.executable, "-m", "kvscope", "record", "-o", record, "--"] if record else []
+    return [*under, python(name), HERE / script, *arguments]
+
+
+def run(name, *arguments, record=None, cwd=None):
+    """Returns the script's output."""
+    line = command(name, *arguments, record=record)
+    done = subprocess.run(line, env=environ(name), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
 
 
 def _pip(name, *arguments):

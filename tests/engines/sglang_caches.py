@@ -2,7 +2,10 @@
 
 import random
 from array import array
+from itertools import product
+from unittest.mock import patch
 
+import sglang
 import torch
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
@@ -176,6 +179,33 @@ def reset(user):
     user.cache.reset()
 
 
+def patched(user, path, owner, when):
+    """`match_prefix` answers for one prompt whatever it is asked."""
+    target = user.cache if owner == "instance" else type(user.cache)
+    if when == "after":
+        user.attach(path)
+    match, asked = target.match_prefix, MatchPrefixParams(RadixKey(array("q", range(50))))
+    with patch.object(target, "match_prefix", lambda *args: match(*args[:-1], asked)):
+        if when == "before":
+            user.attach(path)
+        user.run(list(range(50)))
+        user.run(list(range(100, 150)))
+        return user.result()
+
+
+def newer(path):
+    """A version that kvscope does not know, and then one that also lacks a method."""
+    with patch.object(sglang, "__version__", "9.9"):
+        User("radix", 16).attach(path).result()
+        user = User("radix", 16)
+        before = {*vars(user.cache), *vars(user.allocator)}
+        with patch.object(RadixCache, "dec_lock_ref", None):
+            try:
+                user.attach(None)
+            except ValueError as error:
+                return {"error": str(error), "hooks": [*{*vars(user.cache), *vars(user.allocator)} - before]}
+
+
 def rank(user, drifts):
     for n in range(6):
         if drifts and n == 3:
@@ -202,14 +232,17 @@ def scenarios(folder):
             for script in wrong_page, ignored_salt, freed_in_tree, double_free, evicted_unfreed, reset:
                 script(user := User(kind, page).attach(path(name := f"{script.__name__}-{tag}")))
                 yield name, user.result()
+        for place in product(("instance", "class"), ("before", "after")):
+            yield (name := "-".join((*place, kind))), patched(User(kind, 16), path(name), *place)
         for number in range(3):
             user = User(kind, 16).attach(path(name := f"rank-{kind}-{number}"), key=bytes(16))
             yield name, rank(user, drifts=number == 2)
 
+    yield "newer", newer(path("newer"))
     yield "prompts", workload(User("rust", 16).attach(path("prompts"), prompts=True))
     yield "last-steps", workload(User("rust", 16).attach(path("last-steps"), last_steps=5))
     user = User("rust", 16).attach(path("broken"))
-    user.recording.step = lambda: 1 / 0
+    user.recording.step = lambda at: 1 / 0
     yield "broken", workload(user)
     try:
         kvscope.attach(RadixCache.create_simulated())

@@ -1,11 +1,13 @@
-"""Runs in SGLang's environment: python sglang_driver.py FOLDER SCENARIO...
+"""Runs every scenario in one process, since SGLang is slow to start. Traces and results.json go to FOLDER.
 
-`caches` is every scenario with no scheduler. Traces and results.json go to FOLDER.
+kvscope record -o FILE -- python sglang_driver.py FOLDER    FILE gets the server `stages`, and no other
 """
 
 import json
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import sglang_setup  # noqa: F401
 
@@ -13,12 +15,12 @@ import sglang_setup  # noqa: F401
 import sglang_caches
 import sglang_servers
 
+from kvscope.adapters.plugins import VARIABLE
+
 if __name__ == "__main__":
-    folder, names, results = Path(sys.argv[1]), sys.argv[2:], {}
-    for name in names:
-        if name != "caches":
-            turns, options = sglang_servers.SERVERS[name]
+    folder, results, asked = Path(sys.argv[1]), {}, {VARIABLE: os.environ.pop(VARIABLE)}
+    for name, (turns, options) in sglang_servers.SERVERS.items():
+        with patch.dict(os.environ, asked if name == "stages" else {}):
             results.update(sglang_servers.serve(folder, name, turns, **options))
-    if "caches" in names:  # last, since it publishes settings that a forked server must not inherit
-        results.update(sglang_caches.scenarios(folder))
+    results.update(sglang_caches.scenarios(folder))  # last: a server must not inherit the settings it makes
     (folder / "results.json").write_text(json.dumps(results))

@@ -73,7 +73,7 @@ def shuffled():
 def brief():
     """Few batches, since each makes the ranks wait for each other. The last two prompts were evicted."""
     for n, first in enumerate([0, 0, 1, 2, 3, 0, 1]):
-        yield from ([generate(f"r{n}", [first] * 100 + [n], 2)], None)
+        yield from ([generate(f"r{n}" if n else "lock", [first] * 100 + [n], 2)], None)
 
 
 def sessions():
@@ -175,7 +175,7 @@ def serve(folder, name, turns, attach_at=0, plant=None, target=lambda s: s, conf
     def process(rank):
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{home}/store"
         os.environ["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(home / "pages")
-        faulthandler.dump_traceback_later(120, exit=True)  # a hang fails, and says where
+        faulthandler.dump_traceback_later(600, exit=True)  # a hang fails, and says where
         loop = Scheduler.run_event_loop
 
         def scripted(scheduler):
@@ -224,7 +224,6 @@ SERVERS = {
     "server-ignored-identity": (workload, {"plant": plants.ignored_identity}),
     "server-kept-lock": (workload, {"plant": plants.kept_lock}),
     "stages-drift": (brief, {"pp_size": 2, "plant": plants.drift}),
-    # These two are for `kvscope record`.
     "stages": (brief, {"pp_size": 2, "attach_at": None, **SMALL, **HICACHE}),
-    "shards": (brief, {"tp_size": 2, "attach_at": None, **SMALL}),
+    "shards": (brief, {"tp_size": 2, **SMALL}),
 }

@@ -1,12 +1,10 @@
 """kvscope against the real SGLang. A process in its environment runs the scenarios, which these judge."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
-from environments import HERE, ROOT, environ, installed, python
+from environments import ROOT, installed, run
 
 import kvscope
 
@@ -15,6 +13,7 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not installed(NAME), reason=f
 
 KINDS = ["radix", "python", "rust"]
 CACHES = [f"{kind}-{page}" for kind in KINDS for page in (1, 16)]
+PATCHES = [f"{owner}-{when}" for owner in ("instance", "class") for when in ("before", "after")]
 SHUFFLED = [f"shuffled-{cache}-{seed}" for cache in CACHES for seed in range(4)]
 SOUND = ["server", "server-tokens", "server-retracts", "server-late", "server-cache-only", "server-no-reuse"]
 SOUND += ["server-write-through", "server-write-back", "server-storage", "server-window", "server-sessions"]
@@ -29,12 +28,9 @@ WORKLOAD = json.loads((ROOT / "tests/data/workload.json").read_text())
 
 
 class Runs(dict):
-    def __init__(self, folder, *scenarios, prefix=()):
+    def __init__(self, folder):
         self.folder = folder
-        command = [*prefix, python(NAME), HERE / "sglang_driver.py", folder, *scenarios]
-        done = subprocess.run(command, env=environ(NAME), cwd=folder, capture_output=True, text=True)
-        self.output = done.stdout + done.stderr
-        assert done.returncode == 0, self.output[-5000:]
+        self.output = run(NAME, "sglang_driver.py", folder, record=folder / "stages.kvtrace", cwd=folder)
         super().__init__(json.loads((folder / "results.json").read_text()))
 
     def trace(self, name):
@@ -43,9 +39,7 @@ class Runs(dict):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Runs(
-        tmp_path_factory.mktemp("sglang"), "caches", "server-unrecorded", "stages-drift", *SOUND, *PLANTED
-    )
+    return Runs(tmp_path_factory.mktemp("sglang"))
 
 
 def lines(trace, op):
@@ -135,6 +129,22 @@ def test_a_failing_hook_stops_the_recording_and_not_sglang(runs):
     assert "stopped early" in str(runs.trace("broken").check())
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("place", PATCHES)
+def test_a_wrong_hit_is_found_wherever_it_is_patched_in(runs, kind, place):
+    report = runs.trace(f"{place}-{kind}").check()
+    assert runs[f"{place}-{kind}"]["hits"] == [0, 48]
+    assert [finding.kind for finding in report.findings] == ["foreign-read"]
+    assert ("Something wraps `match_prefix`" in str(report)) == (place == "instance-after")
+
+
+def test_another_version_is_named(runs):
+    assert "This is sglang 9.9" in str(runs.trace("newer").check())
+    for words in "cannot record sglang 9.9", "dec_lock_ref":
+        assert words in runs["newer"]["error"]
+    assert runs["newer"]["hooks"] == []
+
+
 def test_a_cache_with_no_allocator_is_refused(runs):
     assert "allocator" in runs["refused"]["error"]
 
@@ -219,7 +229,7 @@ def test_slots_that_reach_the_host_late_give_the_same_log(runs):
     def plain(name):
         log = list(runs.trace(name).log)
         for event in log:
-            event.t, event.at = None, None if event.op == "step" else event.at
+            event.t = None
         return log
 
     assert plain("server-slow-copies") == plain("server")
@@ -252,14 +262,16 @@ def test_the_plugin_does_nothing_unasked(runs):
 
 
 @pytest.mark.parametrize("name", ["stages", "shards"])
-def test_kvscope_record_joins_the_ranks_of_a_server(tmp_path, name):
-    record = [sys.executable, "-m", "kvscope", "record", "-o", tmp_path / "all.kvtrace", "--"]
-    runs = Runs(tmp_path, name, prefix=record)
-    assert [path.name for path in tmp_path.glob("*.kvtrace")] == ["all.kvtrace"]
-    assert runs[f"{name}-0"]["patched"]
-    trace = runs.trace("all")
+def test_the_ranks_of_a_server_are_joined(runs, name):
+    if name == "stages":  # by `kvscope record`
+        assert runs["stages-0"]["patched"]
+        assert not list(runs.folder.glob("stages.*.kvtrace"))
+        trace = runs.trace(name)
+    else:
+        trace = kvscope.merge([runs.trace(f"shards-{rank}") for rank in range(2)])
     assert kinds(trace) == []
     assert lines(trace, "end")
+    assert lines(trace, "request")[0].request == "lock#2"  # apart from the holder of that name
     decisions = Counter(line.rank for line in lines(trace, "decide"))
     assert decisions[0] == decisions[1] > 10
     own = sum(request["hit"] for request in runs[f"{name}-0"]["requests"].values())

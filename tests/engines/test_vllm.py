@@ -1,8 +1,6 @@
 """The adapter on vLLM's real scheduler. vllm_scenarios.py makes the runs, and keeps vLLM's own state."""
 
 import json
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -34,12 +32,9 @@ def runs(request, tmp_path_factory, full):
     if not environments.installed(release := request.param):
         pytest.skip(f"{release} is not installed: see tests/engines/environments.py")
     folder = tmp_path_factory.mktemp(release)
-    record = [sys.executable, "-m", "kvscope", "record", "-o", folder / "plugin.kvtrace", "--"]
-    driver = [environments.python(release), HERE / "vllm_scenarios.py", folder, "4" if full else "2"]
-    done = subprocess.run(
-        [*record, *driver], env=environments.environ(release), capture_output=True, text=True
+    environments.run(
+        release, "vllm_scenarios.py", folder, "4" if full else "2", record=folder / "plugin.kvtrace"
     )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return Runs(release, folder)
 
 
@@ -165,6 +160,8 @@ def test_a_hash_that_misses_a_difference_is_flagged(runs, case, position, why):
 @pytest.mark.parametrize(
     ("case", "kind"),
     [
+        ("collision", "foreign-read"),
+        ("class", "bad-refcount"),
         ("length", "unwritten-read"),
         ("free", "bad-refcount"),
         ("leak", "leak"),
@@ -214,10 +211,43 @@ def test_a_failing_hook_stops_the_recording_and_not_vllm(runs):
 
 
 def test_closing_leaves_no_hook_and_nothing_grows(runs):
-    assert not any(runs["left-behind"])
+    assert not runs["left-behind"]
     assert "not KVCacheBlock" in runs["refusal"]
     first, last = runs["objects"]
     assert last < first * 1.2
+
+
+def test_two_recordings_at_once_are_clean(runs):
+    assert_faithful(runs, "second")
+    assert len(runs.events("first", "step")) == 2
+    assert not runs.trace("first").check().findings
+
+
+def test_another_version_is_named(runs):
+    assert_faithful(runs, "newer")
+    assert "This is vllm 9.9" in str(runs.trace("newer").check())
+    for text in runs["different"]["error"], str(runs.trace("different").check()):
+        assert "cannot record vllm 9.9" in text
+        assert "_free_blocks" in text
+    assert runs["different"]["hooks"] == []
+
+
+def shipped(release):
+    return kvscope.load(HERE.parents[1] / f"notebooks/data/{release}.jsonl")
+
+
+def test_the_shipped_traces_show_the_bug_and_its_fix():
+    (finding,) = shipped(OLD).check().findings
+    assert finding.kind == "foreign-read"
+    assert "adapter_path" in finding.details[0]
+    assert not shipped(NEW).check().findings
+    assert [first_hits(shipped(release))["bob"] for release in (OLD, NEW)] == [8, 0]
+
+
+def test_the_notebooks_script_makes_the_shipped_trace(runs):
+    made, kept = runs.trace("notebook"), shipped(runs.release)
+    assert list(map(str, made.check().findings)) == list(map(str, kept.check().findings))
+    assert first_hits(made) == first_hits(kept)
 
 
 def test_the_plugin_records_only_when_asked(runs):

@@ -1,6 +1,7 @@
-"""The whole engine, with a real model. python vllm_engine.py FOLDER [served]
+"""The whole engine, with a real model.
 
-`served` leaves the scheduler in a process of its own, as a server does, for `kvscope record` to find.
+python vllm_engine.py FOLDER      an LLM in this process, without and then with a recording
+python vllm_engine.py serve ...   `vllm serve ...`
 """
 
 import json
@@ -8,15 +9,13 @@ import os
 import sys
 from pathlib import Path
 
-SERVED = sys.argv[2:] == ["served"]
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(SERVED))
+import vllm_standins
+from vllm import SamplingParams
+from vllm.v1.engine.core_client import SyncMPClient
 
-import vllm_standins  # noqa: E402
-from vllm import SamplingParams  # noqa: E402
+import kvscope
 
-import kvscope  # noqa: E402
-
-vllm_standins.install()  # also in the engine's own process, which imports this module
+vllm_standins.install()  # also in a server's engine process, which imports this module
 
 
 def generate(llm, requests):
@@ -30,15 +29,32 @@ def generate(llm, requests):
     }
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
+def attached(folder):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     requests = json.loads((Path(__file__).parents[1] / "data/workload.json").read_text())[:3]
-    llm = vllm_standins.llm(num_gpu_blocks_override=17, max_num_seqs=4, max_num_batched_tokens=256)
+    llm = vllm_standins.llm(**vllm_standins.SMALL)
     results = {"plain": generate(llm, requests)}
+    with kvscope.attach(llm, folder / "engine.kvtrace"):
+        llm.reset_prefix_cache()
+        results["recorded"] = generate(llm, requests)
+    client, llm.llm_engine.engine_core = llm.llm_engine.engine_core, object.__new__(SyncMPClient)
     try:
-        with kvscope.attach(llm, folder / "engine.kvtrace"):
-            llm.reset_prefix_cache()
-            results["recorded"] = generate(llm, requests)
+        kvscope.attach(llm)
     except ValueError as error:
         results["refusal"] = str(error)
+    llm.llm_engine.engine_core = client
     (folder / "results.json").write_text(json.dumps(results))
+
+
+def serve():
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv.insert(2, vllm_standins.MODEL)
+    for name, value in (vllm_standins.SETTINGS | vllm_standins.SMALL).items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        sys.argv += [f"--{name.replace('_', '-')}", *([] if value is True else [text])]
+    main()
+
+
+if __name__ == "__main__":
+    serve() if sys.argv[1] == "serve" else attached(Path(sys.argv[1]))

@@ -1,7 +1,11 @@
 """Runs with a fault planted in vLLM, or in the recording."""
 
+from unittest.mock import patch
+
 import torch
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher
 from vllm_rig import Rig, offloading
 from vllm_runs import PROMPT, Run
 
@@ -104,6 +108,24 @@ def faults():
     with Run("failing-hook", rig := Rig()) as run:
         run.recording._recorder.emit = fail_once(run.recording._recorder.emit, 200)
         rig.run_workload()
+
+
+def patches():
+    """Faults that a user would patch in, with the recording already attached."""
+    with Run("planted-collision", rig := Rig()):
+        rig.hasher = get_request_block_hasher(16, lambda _: bytes(range(32)))
+        for name, prompt in ("a", PROMPT), ("b", PROMPT[::-1]):
+            rig.add(name, prompt)
+            rig.drain()
+
+    with Run("planted-class", rig := Rig()):  # to the class, of a method that is hooked on the instance
+        rig.add("a", PROMPT, 9)
+        rig.step()
+        taken = rig.scheduler.kv_cache_manager.get_blocks("a").blocks[0][-1]
+        with patch.object(BlockPool, "get_new_blocks", lambda *_, **__: [taken]):
+            rig.add("b", [5, 6, 7], 2)
+            rig.step()
+        taken.ref_cnt += 1  # so that vLLM gets to the end
 
 
 def host_faults():

@@ -27,12 +27,13 @@ OLD = vllm.__version__ == "0.30.0"
 WORKLOAD = json.loads((Path(__file__).parents[1] / "data/workload.json").read_text())
 PAGE = 4096  # bytes in a block
 
+ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or a subprocess inspects it
+
 
 @functools.cache
 def _model():
     # The CPU platform's check asks for compiled ops, and a scheduler uses none.
     type(current_platform).check_and_update_config = classmethod(lambda *_: None)
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or a subprocess inspects it
     kv_cache_utils.init_none_hash(sha256)
     sizes = {
         "hidden_size": 64,

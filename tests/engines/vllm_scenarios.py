@@ -9,19 +9,23 @@ import os
 import random
 import sys
 from collections.abc import Sized
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import vllm.plugins
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm_faults import faults, host_faults, pairs
+from vllm_faults import faults, host_faults, pairs, patches
 from vllm_rig import OLD, Rig, Scheduler, offloading
 from vllm_runs import FOLDER, PROMPT, RESULTS, Run, outcome
 
 import kvscope
 from kvscope.adapters.plugins import VARIABLE
+from kvscope.adapters.recording import Recording
+from kvscope.adapters.vllm import install
 from kvscope.adapters.vllm.observer import Observer
 
 SETUPS = {
@@ -50,6 +54,14 @@ if not OLD:
         "offload-hybrid": {"connector": offloading(50), "groups": ["full", "window"], "blocks": 36},
     }
 SETUPS["external"] = {"connector": {"kv_connector": "Lender", "kv_connector_module_path": "vllm_lender"}}
+
+
+def notebook():
+    """Its last cell has a whole script. This runs before any rig has prepared vLLM."""
+    cells = json.loads((Path(__file__).parents[2] / "notebooks/vllm-adapters.ipynb").read_text())["cells"]
+    script = "".join(cells[-1]["source"]).partition("```python\n")[2].removesuffix("```")
+    with patch("sys.argv", ["two_adapters.py", str(FOLDER / "notebook.kvtrace")]):
+        exec(compile(script, "two_adapters.py", "exec"), {})
 
 
 def sample():
@@ -129,25 +141,50 @@ def layouts():
     RESULTS["layouts"] = found
 
 
+def attributes(scheduler):
+    cache = scheduler.kv_cache_manager
+    owners = scheduler, cache, cache.block_pool, cache.coordinator, *cache.coordinator.single_type_managers
+    return {name for owner in owners for name in vars(owner)}
+
+
+def refusal(obj):
+    try:
+        kvscope.attach(obj)
+    except (TypeError, ValueError) as error:
+        return str(error)
+
+
 def hooks():
     rig = Rig()
-    cache = rig.scheduler.kv_cache_manager
-    owners = (
-        rig.scheduler,
-        cache,
-        cache.block_pool,
-        cache.coordinator,
-        *cache.coordinator.single_type_managers,
-    )
-    before = [set(vars(owner)) for owner in owners]
+    before = attributes(rig.scheduler)
     kvscope.attach(rig.scheduler).close()
-    RESULTS["left-behind"] = [
-        sorted(set(vars(owner)) - names) for owner, names in zip(owners, before, strict=True)
-    ]
-    try:
-        kvscope.attach(KVCacheBlock(0))
-    except TypeError as error:
-        RESULTS["refusal"] = str(error)
+    RESULTS["left-behind"] = sorted(attributes(rig.scheduler) - before)
+    RESULTS["refusal"] = refusal(KVCacheBlock(0))
+
+    # Two at once, of which the first is closed first.
+    first = kvscope.attach(rig.scheduler, FOLDER / "first.kvtrace")
+    rig.add("a", PROMPT, 9)
+    rig.step()
+    with Run("second", rig):
+        rig.step()
+        first.close()
+        rig.run_workload()
+
+
+def versions():
+    """A version that kvscope does not know, and then one that also lacks the last method to be hooked."""
+    with patch("vllm.__version__", "9.9"):
+        with Run("newer", rig := Rig()):
+            rig.add("a", PROMPT)
+        scheduler = Rig().scheduler
+        before = attributes(scheduler)
+        with patch.object(Scheduler, "_free_blocks", None):
+            error = refusal(scheduler)
+            with patch.object(Scheduler, "__init__", Scheduler.__init__):  # which undoes `install`
+                install(lambda: Recording(FOLDER / "different.kvtrace"))
+                served = Rig().scheduler
+        hooked = (attributes(scheduler) | attributes(served)) - before
+        RESULTS["different"] = {"error": error, "hooks": sorted(hooked)}
 
 
 def growth():
@@ -179,8 +216,11 @@ def load_plugins():
 if __name__ == "__main__":
     order = os.environ.pop(VARIABLE, None)
     RESULTS["patched-unasked"] = load_plugins()
-    for scenario in sample, pairs, faults, streaming, hooks, growth, *([] if OLD else [host_faults, layouts]):
+    for scenario in notebook, sample, pairs, faults, patches, streaming, hooks, versions, growth:
         scenario()
+    if not OLD:
+        host_faults()
+        layouts()
     fuzz(int(sys.argv[2]))
     if order:  # `kvscope record` started this, and gets the last run
         os.environ[VARIABLE] = order

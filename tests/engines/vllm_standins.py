@@ -7,6 +7,20 @@ from vllm.model_executor.layers import utils
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 384,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 1 << 28,
+    # By its short name, vLLM would swap it in a server.
+    "distributed_executor_backend": "vllm.v1.executor.uniproc_executor.UniProcExecutor",
+    "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+}
+SMALL = {"num_gpu_blocks_override": 17, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+
 
 def _tokens(rows, bounds):
     """For each token of a batch: its request's row in the runner's state, and its place in its chunk."""
@@ -92,17 +106,6 @@ def install():
 
 def llm(**options):
     from vllm import LLM
-    from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     install()
-    settings = {
-        "dtype": "float32",
-        "enforce_eager": True,
-        "max_model_len": 384,
-        "block_size": 32,
-        "kv_cache_memory_bytes": 1 << 28,
-        "distributed_executor_backend": UniProcExecutor,  # by name, vLLM would swap it in a server
-        "compilation_config": {"mode": 0, "custom_ops": ["none"]},
-        "kernel_config": {"enable_jit_warmup": False},
-    }
-    return LLM("HuggingFaceTB/SmolLM2-135M-Instruct", **settings | options)
+    return LLM(MODEL, **SETTINGS | options)

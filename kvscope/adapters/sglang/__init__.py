@@ -1,15 +1,13 @@
 """Recording SGLang. docs/sglang.md says what is seen, what is inferred, and what is not observed."""
 
-import logging
 import sys
 from collections.abc import Callable
-from functools import wraps
-from importlib.metadata import version
 from typing import Any
 
+from kvscope.adapters.engines import hooking, is_a, record_new, version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang.batches import Batches
-from kvscope.adapters.sglang.cache import Cache, allocator_of, is_a
+from kvscope.adapters.sglang.cache import Cache, allocator_of, refusal
 from kvscope.adapters.sglang.calls import Calls
 from kvscope.adapters.sglang.host import Host
 
@@ -17,12 +15,15 @@ __kvscope_plumbing__ = True
 
 TESTED = ("1.0.1",)
 
-logger = logging.getLogger("kvscope")
-
 
 def attach(obj: Any, recording: Recording) -> None:
     """Record a Scheduler, or a cache that is driven without one."""
-    tree = _cache_of(obj)
+    tree = _followed(obj)
+    with hooking("sglang", TESTED):
+        _hook(obj, tree, recording)
+
+
+def _hook(obj: Any, tree: Any, recording: Recording) -> None:
     allocator, scheduled = allocator_of(tree), tree is not obj
     group = "ranks"
     if scheduled:
@@ -61,44 +62,30 @@ def attach(obj: Any, recording: Recording) -> None:
 
 def install(start: Callable[[], Recording]) -> None:
     """Record every scheduler that this process makes from now on, and every cache made without one."""
-    from sglang.srt.mem_cache.radix_cache import RadixCache
-    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+    with hooking("sglang", TESTED):
+        from sglang.srt.mem_cache.radix_cache import RadixCache
+        from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
     kinds = [RadixCache, UnifiedRadixCache]
     # A scheduler's process starts in this module. No other should pay for importing it.
     if module := sys.modules.get("sglang.srt.managers.scheduler"):
         kinds.append(module.Scheduler)
-    building: list[object] = []
-
-    def patch(kind: Any) -> None:
-        construct = kind.__init__
-
-        @wraps(construct)
-        def recorded(obj: Any, *args: Any, **kwargs: Any) -> None:
-            building.append(obj)
-            try:
-                construct(obj, *args, **kwargs)
-            finally:
-                building.pop()
-            # A cache with no allocator is one that a scheduling policy keeps of waiting prompts.
-            if not building and obj.token_to_kv_pool_allocator is not None:
-                _record(obj, start)
-
-        kind.__init__ = recorded
-
-    for kind in kinds:
-        patch(kind)
+    record_new(kinds, start, attach, _wanted)
 
 
-def _record(obj: Any, start: Callable[[], Recording]) -> None:
-    try:
-        allocator_of(_cache_of(obj))
-        recording = start()
-    except Exception as error:
-        logger.error("kvscope: cannot record this SGLang, which goes on as usual: %s", error)
-        return
-    with recording.guard():
-        attach(obj, recording)
+def _wanted(obj: Any) -> bool:
+    # A cache with no allocator is one that a scheduling policy keeps of waiting prompts.
+    return obj.token_to_kv_pool_allocator is not None and _followed(obj) is not None
+
+
+def _followed(obj: Any) -> Any:
+    """The cache. Raises ValueError if it is of a kind that cannot be followed."""
+    tree = _cache_of(obj)
+    with hooking("sglang", TESTED):
+        cause = refusal(tree)
+    if cause:
+        raise ValueError(cause)
+    return tree
 
 
 def _cache_of(obj: Any) -> Any:

@@ -38,7 +38,7 @@ class Backlog:
         with self._lock:
             if self._step_due:
                 self._step_due = False
-                self._jobs.append((self.recording.step, [], at))
+                self._jobs.append((lambda: self.recording.step(at), [], at))
             self._jobs.append((job, fetched, at))
             self.drain()
 

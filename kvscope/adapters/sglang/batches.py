@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kvscope.adapters.sglang import requests
-from kvscope.adapters.sglang.cache import Cache
+from kvscope.adapters.sglang.cache import LOCK, Cache
+from kvscope.adapters.sglang.pages import UNCLAIMED
 from kvscope.adapters.sglang.requests import Request
 from kvscope.adapters.sglang.tables import Tables
 from kvscope.adapters.sglang.tree import DEVICE
@@ -33,6 +34,8 @@ class Batches:
         self.tables = Tables(cache)
         self._requests: WeakKeyDictionary[Any, Request] = WeakKeyDictionary()
         self._planned = False
+        for holder in LOCK, UNCLAIMED:  # a client chooses its request's name, and must not get these
+            cache.recording.name(holder)
         hook, retirer = cache.recording.hook, scheduler.request_retirer
         hook(scheduler, "get_next_batch_to_run", before=self._planning)
         hook(scheduler, "run_batch", before=self._running)

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from kvscope.adapters.engines import is_a
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang.backlog import Backlog
 from kvscope.adapters.sglang.pages import UNCLAIMED, Pages
@@ -15,30 +16,30 @@ __kvscope_plumbing__ = True
 LOCK = "lock"
 
 
-def is_a(obj: object, *classes: str) -> bool:
-    """By name, since importing a module of SGLang can take many seconds."""
-    return any(kind.__name__ in classes for kind in type(obj).__mro__)
-
-
 def allocator_of(cache: Any) -> Any:
-    """The allocator behind the slot numbers in the tree. Raises ValueError if it cannot be followed."""
-    if not is_a(cache, "RadixCache", "UnifiedRadixCache"):
-        raise ValueError(f"kvscope follows RadixCache and UnifiedRadixCache, not {type(cache).__name__}")
-    if getattr(cache, "linker", None) or is_a(cache, "LMCacheUnifiedRadixCache", "FlexKVRadixCache"):
-        raise ValueError("an external cache fills this one's pages, where kvscope cannot see it")
+    """The allocator behind the slot numbers in the tree."""
     outer = cache.token_to_kv_pool_allocator
-    allocator = getattr(outer, "full_attn_allocator", outer)
+    return getattr(outer, "full_attn_allocator", outer)
+
+
+def refusal(cache: Any) -> str | None:
+    """Why this cache cannot be followed, if it cannot."""
+    if not is_a(cache, "RadixCache", "UnifiedRadixCache"):
+        return f"kvscope follows RadixCache and UnifiedRadixCache, not {type(cache).__name__}"
+    if getattr(cache, "linker", None) or is_a(cache, "LMCacheUnifiedRadixCache", "FlexKVRadixCache"):
+        return "an external cache fills this one's pages, where kvscope cannot see it"
+    outer, allocator = cache.token_to_kv_pool_allocator, allocator_of(cache)
     if (
         not is_a(allocator, "TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
         or is_a(outer, "PureSWATokenToKVPoolAllocator", "PageInterleavePoolAllocator", "ChainAllocator")
         or cache.page_size % allocator.page_size
         or cache.logical_page_size != allocator.page_size
     ):
-        raise ValueError(
+        return (
             f"this cache's allocator is a {type(outer).__name__}. kvscope follows SGLang's token and paged "
             "allocators, without unified memory or KV sharding, on models that have a full-attention layer"
         )
-    return allocator
+    return None
 
 
 class Cache:

@@ -49,6 +49,11 @@ class Calls:
         self.backlog.add(self.emit, request.line())
 
     def _matching(self, params: Any) -> Request | None:
+        if "__kvscope_plumbing__" not in getattr(self.cache.cache.match_prefix, "__globals__", ()):
+            self.cache.recording.unobserved(
+                "Something wraps `match_prefix` outside kvscope's hook. A hit that it changes is checked "
+                "only when its slots are inserted. To check each at once, wrap first and then attach."
+            )
         # RadixCache.checkpoint looks up what it has just inserted, which is no hit.
         return None if self._in_checkpoint else requests.of_key(params.key)
 

@@ -4,6 +4,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from kvscope.adapters.engines import version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm import offload
 from kvscope.adapters.vllm.blocks import EXTERNAL, Blocks
@@ -120,7 +121,7 @@ class Observer:
 def _settings(scheduler: Any) -> dict[str, Any]:
     connector = scheduler.connector
     return {
-        "version": getattr(sys.modules["vllm"], "__version__", None),
+        "version": version("vllm"),
         "scheduler": type(scheduler).__name__,
         "block_size": scheduler.block_size,
         "blocks": scheduler.kv_cache_config.num_blocks,

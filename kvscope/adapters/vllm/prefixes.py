@@ -43,7 +43,8 @@ class PrefixCache:
             keys = self.keys.get(block.block_id, {})
             if keys.get(block.block_hash, "") is None and self.tier.homes.get(block.block_id) is group:
                 events += self._store(group, tracked, block, block.block_hash, block.block_hash_num_tokens)
-        self.emit(*events)
+        if events:
+            self.emit(*events)
 
     def _cached_full(
         self,
@@ -86,9 +87,7 @@ class PrefixCache:
             else:  # it was cached while partly filled
                 events += self._dropped(block.block_id, "replaced", None)
             events += self._store(group, tracked, block, key, stop)
-        self.tier.change(ev.Hold, group, held, CACHE)
-        if events:
-            self.emit(*events)
+        self.tier.change(ev.Hold, group, held, CACHE, *events)
 
     def _store(self, group: Group, tracked: Tracked, block: Any, key: bytes, stop: int) -> list[ev.Event]:
         name = self.keys.setdefault(block.block_id, {})[key] = node(key[:-4], group)

@@ -47,17 +47,22 @@ class Tier:
         else:
             self.change(ev.Adopt if filled else ev.Alloc, group, blocks, holder)
 
-    def change(self, kind: type[ev.Ownership], group: Group, blocks: list[int], holder: str) -> None:
-        if not blocks:
-            return
-        step, references = -1 if kind is ev.Release else 1, self.references
-        for block in blocks:
-            references[block] = references.get(block, 0) + step
-        if holder == IN_FLIGHT:
-            self.in_flight += step * len(blocks)
-        if kind is ev.Alloc or kind is ev.Adopt:
-            self.homes.update(dict.fromkeys(blocks, group))
-        self.emit(kind(group.name(self.name), blocks, holder))
+    def change(
+        self, kind: type[ev.Ownership], group: Group, blocks: list[int], holder: str, *then: ev.Event
+    ) -> None:
+        """`then` are events to follow, since one `emit` costs more than an event does."""
+        if blocks:
+            step, references = -1 if kind is ev.Release else 1, self.references
+            for block in blocks:
+                references[block] = references.get(block, 0) + step
+            if holder == IN_FLIGHT:
+                self.in_flight += step * len(blocks)
+            if kind is ev.Alloc or kind is ev.Adopt:
+                for block in blocks:
+                    self.homes[block] = group
+            self.emit(kind(self.name + group.suffix, blocks, holder), *then)
+        elif then:
+            self.emit(*then)
 
     def change_at_home(self, kind: type[ev.Ownership], blocks: Iterable[int], holder: str) -> None:
         """The same, for a caller that is of no group."""
