@@ -23,6 +23,7 @@ Key = bytes | StrPath | None
 _LABEL = 1 << 52  # above every token id, and exact in JavaScript
 _PIECE, _PIECES = 128, 4096  # the labels of this many pieces of prompts are kept, in about 25 MB
 _link, _head = struct.Struct("<17sQq").pack, struct.Struct("<Q24x").unpack
+_WITHHELD = "The source noted something that it could not see; the text is withheld."
 _WORD = re.compile(r"[\w-]{1,24}")
 _EXCEPTION = re.compile(r"[\w.]{1,80}(Error|Exception|Interrupt)(?=:|$)")
 
@@ -150,7 +151,8 @@ class Labeller:
 
     def _valued(self, event: ev.Note | ev.Decide) -> None:
         if not event.public:
-            event.value = self._value(event.value)
+            unseen = isinstance(event, ev.Note) and event.what == ev.UNOBSERVED
+            event.value = _WITHHELD if unseen else self._value(event.value)
 
     def _error(self, event: ev.Error) -> None:
         kind = _EXCEPTION.match(event.message)

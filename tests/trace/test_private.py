@@ -63,6 +63,7 @@ def test_no_field_carries_a_prompt_through():
             ev.Digest(1, [token]),
             ev.Evict(word, "p"),
             ev.Finish("a", f"stop string {word}"),
+            ev.Note(ev.UNOBSERVED, word),
             ev.Note("saw", {word: token}),
             ev.Decide("g", "sampled", token),
             ev.Error(f"KeyError: {word}"),
@@ -73,6 +74,7 @@ def test_no_field_carries_a_prompt_through():
     assert word not in text
     assert str(token) not in text
     assert "KeyError" in text
+    assert "could not see" in text
     assert word in msgspec.json.encode(list(log)).decode()  # the original is left alone
 
 
