@@ -59,7 +59,10 @@ TIMED = """async (cell, [target, mapOnly]) => {
     const titles = () => [...cell.querySelectorAll(".gtitle")].map((title) => title.textContent);
     shown = () => titles().filter((text) => text === `at ${target}`).length === 4;
   }
-  do await frame(); while (!shown());
+  do {
+    await frame();
+    if (performance.now() - start > 60000) throw new Error(`${target} was not shown within a minute`);
+  } while (!shown());
   await new Promise((done) => setTimeout(done));
   return performance.now() - start;
 }"""
@@ -197,6 +200,7 @@ def main() -> None:
         with chromium() as browser, lab_server(sys.executable, Path(folder)) as url:
             lab = Lab(browser, url, folder)
             ours = time_moves(lab, args.blocks, args.events)
+            print(", ".join(f"{name}: {milliseconds:.0f} ms" for name, milliseconds in ours.items()))
             time_first_cell(lab)
             lab.new("peer.ipynb", PEER.format(blocks=args.blocks))
             cell = lab.run(0)
