@@ -23,7 +23,7 @@ SECTIONS = (
 )
 IN_VLLM = ("attached", "record")
 RELEASE = "vllm-0.36.0"
-PATIENCE = 1800  # seconds for one section
+PATIENCE = 900  # seconds for one section
 
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests/engines")]
 environments = import_module("environments")
@@ -79,7 +79,7 @@ def launch(name: str, args: argparse.Namespace) -> report.Section:
             try:
                 child.wait(PATIENCE)
             except subprocess.TimeoutExpired:
-                child.send_signal(signal.SIGINT)  # so that it stops its servers
+                child.terminate()
         rows, skips, failures = map(Run(Path(folder)).results, ("rows", "skips", "failures"))
     if child.returncode:
         failures.append(f"its process ended with status {child.returncode}")
@@ -89,6 +89,7 @@ def launch(name: str, args: argparse.Namespace) -> report.Section:
 def main() -> int:
     args = parse()
     if args.inside:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops its servers
         run = Run(args.inside, args.quick, args.mooncake, args.vllm)
         with run.part(args.only[0]):
             import_module(f"benchmarks.sections.{args.only[0]}").measure(run)

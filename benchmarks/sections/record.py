@@ -25,7 +25,7 @@ LOADS = {
 }
 
 
-def stepping(running: int, steps: int, load: dict[str, int], path: Path | None) -> Generator[Any, None, dict]:
+def stepping(running: int, steps: int, load: dict[str, int], path: Path | None) -> Generator[Any, None, Took]:
     rig, step = busy(running, steps=2 * steps, **load)
     for _ in range(steps):
         step()  # the prefills are over by now
@@ -36,7 +36,7 @@ def stepping(running: int, steps: int, load: dict[str, int], path: Path | None) 
             step()
             if number % 5 == 4:
                 yield
-    return rig.hits
+    return Took(0, rig.hits)  # closing is no part of a step
 
 
 def a_step(run: Run, title: str, load: dict[str, int]) -> None:

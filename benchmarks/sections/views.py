@@ -3,12 +3,14 @@
 import random
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 from lab_driver import SLOW, Lab, View, chromium, lab_server
+from playwright.sync_api import Error
 
 from benchmarks.harness import NotMeasured, Row, Run, Took
 from benchmarks.interfaces import shell
@@ -37,7 +39,10 @@ TIMED = """async (cell, [target, mapOnly]) => {
     const titles = () => [...cell.querySelectorAll(".gtitle")].map((title) => title.textContent);
     shown = () => titles().filter((text) => text === `at ${target}`).length === 4;
   }
-  do await frame(); while (!shown());
+  do {
+    await frame();
+    if (performance.now() - start > 30000) throw new Error(`${target} was never shown`);
+  } while (!shown());
   await new Promise((done) => setTimeout(done));
   return performance.now() - start;
 }"""
@@ -124,7 +129,10 @@ def moves(run: Run, lab: Lab) -> None:
     blocks = run.size(131_072, 64)
     lab.new("peer.ipynb", PEER.format(blocks=blocks))
     cell = lab.run(0)
-    cell.locator(".js-plotly-plot .main-svg").nth(9).wait_for(timeout=SLOW)
+    cell.locator(".js-plotly-plot .main-svg").nth(11).wait_for(timeout=SLOW)
+    lab.page.wait_for_timeout(2000)
+    with suppress(Error):  # a FigureWidget that is still starting can lose an update
+        cell.evaluate(TIMED, [999, False])
     peer = time_moves(run, cell, range(1, 100), 15)
     lab.stop_kernels()
 
