@@ -54,7 +54,7 @@ def _setup(trace: Trace) -> Iterator[str]:
         if isinstance(event, ev.Pool):
             size = f"{count(event.blocks, 'block')} of {count(event.block_size, 'token')}"
             layout = getattr(event.layout, "name", event.layout)
-            facts = (event.tier, size if event.numbered else None, layout and f"layout {layout}")
+            facts = (event.tier, size if event.numbered else None, f"layout {layout}" if layout else None)
             yield f"pool {event.pool}: {', '.join(filter(None, facts))}"
         elif isinstance(event, ev.Config):
             settings = ", ".join(f"{name}={quoted(value)}" for name, value in event.settings.items())

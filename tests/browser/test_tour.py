@@ -130,5 +130,7 @@ def strides_follow_the_selection(view, page):
     expect(view(".kv-index")).to_have_text("[layer 1, kv V, block 1, token 3, head 1, dim 5]")
 
     view.root.get_by_text("measured time").click()
-    expect(view(".kv-timeline .kv-legend")).to_contain_text(re.compile(r"ms across \(CPU queue time|CUDA event time"))
+    expect(view(".kv-timeline .kv-legend")).to_contain_text(
+        re.compile(r"ms across \(CPU queue time|CUDA event time")
+    )
     expect(view('.kv-op[data-label="forward pass"]').first).to_be_attached()
