@@ -152,7 +152,7 @@ class Engine:
         """Stop a request, or the one of that name. One that has finished is left as it is."""
         with self._operation():
             if not self._has_finished(request):
-                self._finish(self._unfinished(request), "abort")
+                self._finish({self._unfinished(request): "abort"})
 
     def values(
         self, request: Request | str | None = None, *, block: int | None = None, pool: str = "device"
@@ -172,8 +172,7 @@ class Engine:
         """Abort what is left, wait for every copy, and end the trace. Only then can leaks be checked."""
         with self._operation():
             if not self.closed:
-                for request in self.requests:
-                    self._finish(request, "abort")
+                self._finish(dict.fromkeys(self.requests, "abort"))
                 for stream in STREAMS:
                     self.parts.streams.sync(stream)
                 if self.parts.storage:
@@ -210,8 +209,7 @@ class Engine:
             parts.manager.store(request)
 
         tokens = result()
-        for request, _, _ in batch:
-            parts.runner.shadow.recheck(request, replaced=True)
+        parts.runner.shadow.recheck(*(chunk.request for chunk in batch), replaced=True)
         whole = type(self.model.network) is Llama  # of a pipeline's stages, only the last has logits
         logits = parts.runner.sampled_logits.tolist() if whole else [None] * len(batch)
         sampled = {
@@ -221,21 +219,25 @@ class Engine:
         }
         self._intake.describe([event.tokens[0] for event in sampled.values()])
         self.recorder.emit(*sampled.values())
-        for request, event in sampled.items():
-            self._extend(request, event.tokens[0])
-        return [request for request in sampled if request.finished]
+        return self._extend({request: event.tokens[0] for request, event in sampled.items()})
 
-    def _extend(self, request: Request, token: int) -> None:
-        request.sequence.append(token)
-        if token in self.model.stop_tokens and not request.sampling.ignore_eos:
-            self._finish(request, "stop")
-        elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
-            self._finish(request, "length")
+    def _extend(self, tokens: dict[Request, int]) -> list[Request]:
+        """Give each request its token. Returns those that end with it."""
+        ended = {}
+        for request, token in tokens.items():
+            request.sequence.append(token)
+            if token in self.model.stop_tokens and not request.sampling.ignore_eos:
+                ended[request] = "stop"
+            elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
+                ended[request] = "length"
+        self._finish(ended)
+        return list(ended)
 
-    def _finish(self, request: Request, reason: str) -> None:
+    def _finish(self, reasons: dict[Request, str]) -> None:
         if not self._failure:
-            self.parts.runner.shadow.recheck(request)
-        self.parts.scheduler.finish(request, reason)
+            self.parts.runner.shadow.recheck(*reasons)
+        for request, reason in reasons.items():
+            self.parts.scheduler.finish(request, reason)
 
     def _names(self, names: Sequence[str] | None, prompts: int) -> Sequence[str | None]:
         if names is not None and (isinstance(names, str) or len(names) != prompts):
@@ -284,5 +286,7 @@ class Engine:
 def _machine(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    cpu = f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    # BLAS picks its kernels by the processor's model, which only a recent torch names.
+    model = getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name") or platform.machine()
+    cpu = f"{platform.system()}, {model}, {torch.backends.cpu.get_cpu_capability()}"
     return f"{cpu}, torch {torch.__version__}, threads: {torch.get_num_threads()}"

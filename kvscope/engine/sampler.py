@@ -30,15 +30,17 @@ def sample(
         values = streams.upload([_draw_inputs(chunk) for _, chunk in drawn], torch.float64)
 
     def choose() -> None:
-        tokens = logits.argmax(-1)
+        best, tokens = logits.max(-1, keepdim=True)
+        second = logits.scatter(1, tokens, -torch.inf).amax(-1, keepdim=True)  # far quicker than topk
+        # JSON has no NaN.
+        kept.copy_(torch.cat([best, second, probes], 1).nan_to_num_(1e38), non_blocking=True)
+        tokens = tokens[:, 0]
         if drawn:
             temperature, top_p, noise = values.split(1, dim=1)
             scores = logits[rows].double()
             weights = ((scores - scores.amax(-1, keepdim=True)) / temperature).softmax(-1)
             tokens[rows] = _draw(_nucleus(weights, top_p) if cut else weights, noise)
         chosen.copy_(tokens, non_blocking=True)
-        # JSON has no NaN.
-        kept.copy_(torch.cat([logits.topk(2).values, probes], 1).nan_to_num_(1e38), non_blocking=True)
 
     thunks.append(choose)
     return chosen.tolist, kept

@@ -1,6 +1,6 @@
 """The byte shadow: a slot's digest when it is written, and at a request's first and last read of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 
 import torch
@@ -79,25 +79,43 @@ class ByteShadow:
         thunks.append(download)
         return collect
 
-    def recheck(self, request: Request, *, replaced: bool = False) -> None:
-        """Digest the rest of what a request last read, before it lets go of those blocks.
+    def recheck(self, *requests: Request, replaced: bool = False) -> None:
+        """Digest the rest of what requests last read, before they let go of those blocks.
 
-        Nothing else would notice bytes, or entries of the device's table, that changed while it ran.
-        With `replaced`, this covers only the blocks that it has just swapped for the tree's.
+        Nothing else would notice bytes, or entries of the device's table, that changed while they ran.
+        With `replaced`, this covers only the blocks that they have just swapped for the tree's.
         """
-        size, streams = self.cache.block_size, self.cache.streams
+        size = self.cache.block_size
         for pool, latest in self._latest.items():
-            read, fresh = (latest.get if replaced else latest.pop)(request.name, (None, 0))
-            if read is None or read.id is None or not request.blocks:
-                continue
-            table = request.table(pool)
-            start = max(read.start, size * max(table.first, table.uploaded if replaced else 0))
-            if start < fresh:
-                if replaced:
-                    latest[request.name] = read, start
-                with streams.backend.on(COMPUTE):  # it is idle, so this adds no wait for other work
-                    index = streams.upload(range(start, fresh))
-                    slots = self.cache.pool_tables[pool][request.row, index // size] * size + index % size
-                    digest_slots(self.cache.pages[pool], slots, out := torch.empty_like(slots))
-                    digests = out.tolist()
-                self.cache.recorder.emit(events.Digest(read.id, digests, start - read.start))
+            due = []
+            for request in requests:
+                read, fresh = (latest.get if replaced else latest.pop)(request.name, (None, 0))
+                if read is None or not request.blocks:
+                    continue
+                table = request.table(pool)
+                start = max(read.start, size * max(table.first, table.uploaded if replaced else 0))
+                if start < fresh:
+                    due.append((read, range(start, fresh)))
+                    if replaced:
+                        latest[request.name] = read, start
+            if due:
+                values: Iterator[events.Name] = iter(self._digest_now(pool, due))
+                for read, positions in due:
+                    digests, offset = list(islice(values, len(positions))), positions.start - read.start
+                    self.cache.recorder.emit(events.Digest(read.id or 0, digests, offset))
+
+    def _digest_now(self, pool: str, due: list[tuple[events.Access, range]]) -> list[int]:
+        """Compute is idle, so the host waits for this kernel alone, and that orders nothing else.
+
+        Collected later, it would need the next copy into these blocks to wait for compute: that hides races.
+        """
+        size, streams, tables = self.cache.block_size, self.cache.streams, self.cache.pool_tables[pool]
+        places: list[int] = []  # positions, as if the table's rows were one sequence
+        for read, positions in due:
+            base = (read.row or 0) * tables.shape[1] * size
+            places += range(base + positions.start, base + positions.stop)
+        with streams.backend.on(COMPUTE):
+            index = streams.upload(places)
+            slots = tables.view(-1)[index // size] * size + index % size
+            digest_slots(self.cache.pages[pool], slots, out := torch.empty_like(slots))
+            return out.tolist()

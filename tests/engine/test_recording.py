@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import torch
 from checkpoints import make_checkpoint
 from workloads import run_workload
 
@@ -13,7 +14,8 @@ import kvscope
 from kvscope.analysis.tables import Tables
 from kvscope.engine.cache import Cache
 from kvscope.engine.models import secret_prompt
-from kvscope.kernels import attention, move, write
+from kvscope.engine.runner import Runner
+from kvscope.kernels import attention, digest, move, write
 from kvscope.kernels.checks import LaunchError
 
 ALICE = secret_prompt("alice", "red fox")
@@ -128,6 +130,38 @@ def test_digests_catch_bytes_that_change_on_the_host(make_engine, tmp_path, full
     assert engine.trace.findings == []
     engine.generate(list(range(14)), max_tokens=2)
     assert [finding.kind for finding in engine.trace.findings] == ["corrupt-bytes"]
+
+
+def test_last_digests_take_one_kernel_a_step_and_order_nothing(monkeypatch):
+    def run(digests):
+        options = {"device": "cpu", "block_size": 4, "write_policy": "write-through", "delay": "offload"}
+        engine = kvscope.Engine(digests=digests, **options)
+        for first in range(4):
+            engine.submit(list(range(first, 9)), max_tokens=2 if first else 9, ignore_eos=True)
+        engine.step()
+        engine.step()
+        engine.abort("r0")
+        assert not engine.parts.cache.pages["host"].tensor.any()  # every offload is still in flight
+        return [(e.op, e.event, e.stream) for e in engine.trace if e.op in ("record", "wait", "sync")]
+
+    sizes = []
+    monkeypatch.setattr(digest, "_twin", lambda *a, twin=digest._twin: (sizes.append(len(a[1])), twin(*a)))
+    assert run(digests=True) == run(digests=False)
+    assert sizes == [9 + 8 + 7 + 6, 4, 8 + 7 + 6, 9]
+
+
+def test_the_logits_of_a_token_begin_with_the_two_largest():
+    class Scripted(Runner):
+        def forward(self, plan, logits, max_query):
+            super().forward(plan, logits, max_query)
+            plan.thunks.append(lambda: logits.zero_()[:, 5:10:2].add_(peaks))
+
+    for values, token, largest in (([1.0, 3, 2], 7, [3, 2]), ([1.0, 4, 4], 7, [4, 4])):
+        peaks = torch.tensor(values)
+        engine = kvscope.Engine(device="cpu", parts=[Scripted])
+        engine.generate(ALICE, max_tokens=1)
+        ((_, append),) = engine.trace.events("append")
+        assert (append.tokens, append.logits[:2]) == ([token], largest)
 
 
 def test_a_decode_step_records_as_little_for_a_long_context(make_engine):

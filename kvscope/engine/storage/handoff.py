@@ -95,7 +95,7 @@ def resume(engine: Engine, request: Request, token: int) -> None:
     storage.access.journal.note("take-over", request=request.name, token=token)
     engine._intake.describe([token])
     engine.recorder.emit(events.Append(request.name, [token]))
-    engine._extend(request, token)
+    engine._extend({request: token})
     if storage.prefetcher.pending.get(request):
         storage.prefetcher.start(request)  # again, now with the end of the prompt
 
