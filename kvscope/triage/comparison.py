@@ -73,8 +73,7 @@ class Comparison:
         return self._html(None, ("blocks", "tree"))
 
     def _firsts(self) -> dict[str, tuple[Difference | None, str]]:
-        evidence = self._evidence
-        replies = sum(all(request.appends for request in twins.pair) for twins in evidence.twins)
+        evidence, replies = self._evidence, self._evidence.replies
         decided = all(any(run.decisions.values()) for run in evidence.runs)
         rows = {
             "decisions": (self.decisions, decided and "equal"),

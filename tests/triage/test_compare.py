@@ -227,6 +227,21 @@ def test_a_run_that_has_not_finished_is_unknown_and_is_left_as_it_is(batched):
     assert len(engine.trace) == events
 
 
+def test_a_reply_that_ends_early_is_the_same_only_if_that_was_asked_for(batched):
+    def dropped(engine, request):
+        engine.parts.scheduler.finish(request, "length")
+
+    result = kvscope.compare(batched, run(dropped))
+    assert (result.verdict, "ends sooner in b" in result.reason) == ("unknown", True)
+    assert kvscope.compare(batched, run(kvscope.Engine.abort)).ok
+    assert kvscope.compare(batched, run(sampling={"max_tokens": 3})).ok
+
+
+def test_another_model_of_cpu_may_round_differently(batched, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"}, raising=False)
+    assert list(kvscope.compare(batched, run()).settings) == ["machine"]
+
+
 def test_private_traces_compare_only_under_one_key(batched):
     def hidden(engine, key):
         return kvscope.Trace(private(engine.trace.log, key * 16))

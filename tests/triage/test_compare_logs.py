@@ -37,7 +37,8 @@ def log(
         written = digests if number else digests and (C, C + A)
         rec.write("gpu", name, 0, blocks=[own], length=2, digests=written)
         rec.read("gpu", name, 0, blocks=[own], length=2, digests=written)
-        rec.append(name, tokens=[reply])
+        if reply:
+            rec.append(name, tokens=[reply])
         rec.store(f"node-{own}", "gpu", block=own, tokens=tokens, request=name)
         rec.finish(name)
     if preempt:
@@ -103,6 +104,13 @@ def test_tokens_alone_do_not_say_why_they_differ():
     result = kvscope.compare(log(digests=None), log(digests=None, reply=8))
     assert (result.verdict, result.tokens.request, result.tokens.position) == ("unknown", "x", 2)
     assert "no bytes were compared" in kvscope.compare(log(digests=None), log(digests=None)).reason
+
+
+def test_replies_that_were_not_recorded_are_not_called_equal():
+    result = kvscope.compare(log(), log(reply=None))
+    assert result.reason == "the decisions and digests are equal; no tokens were compared."
+    result = kvscope.compare(log(reply=None, digests=None), log(reply=None, digests=None, hit=1))
+    assert (result.verdict, "equal" in result.reason) == ("unknown", False)
 
 
 def test_a_draft_that_is_rolled_back_is_not_compared():

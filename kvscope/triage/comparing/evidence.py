@@ -31,6 +31,7 @@ class Evidence:
         forks = [twins for twins in self.twins if twins.forks]
         self.fork = min(forks, key=lambda t: sum(r.appends.get(t.shared, 0) for r in t.pair), default=None)
         self.tokens: Difference | None = self.fork.tokens() if self.fork else None
+        self.replies = sum(all(request.appends for request in twins.pair) for twins in self.twins)
         self.digests = sum(twins.digests for twins in self.twins)
         self.logits = _largest(twins.logits for twins in self.twins)
         self.values = None

@@ -15,6 +15,7 @@ _NEUTRAL = {
     *("host_blocks", "host_layout", "write_policy"),
     *("storage", "prefetch", "prefetch_timeout", "storage_timeout", "storage_latency"),
 }
+_LIMITS = {"max_tokens", "ignore_eos"}
 
 
 def same_key(a: Run, b: Run) -> bool:
@@ -69,4 +70,9 @@ def sampled_alike(pair: Pair) -> bool:
     ours, theirs = (request.event.options for request in pair)
     if not ours.get("temperature") and not theirs.get("temperature"):
         return True
-    return ours.get("seed") is not None and {*differing_fields(ours, theirs)} <= {"max_tokens", "ignore_eos"}
+    return ours.get("seed") is not None and {*differing_fields(ours, theirs)} <= _LIMITS
+
+
+def limited_alike(pair: Pair) -> bool:
+    """Whether equal tokens should end the two replies together, as far as their options say."""
+    return _LIMITS.isdisjoint(differing_fields(*(request.event.options for request in pair)))

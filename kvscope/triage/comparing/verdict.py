@@ -9,7 +9,7 @@ from kvscope.analysis.words import listing, quoted
 from kvscope.log import digests as bits
 from kvscope.triage.comparing.differences import Error
 from kvscope.triage.comparing.evidence import Evidence
-from kvscope.triage.comparing.matching import sampled_alike
+from kvscope.triage.comparing.matching import limited_alike, sampled_alike
 from kvscope.triage.comparing.numbers import owners
 from kvscope.triage.comparing.runs import Run
 
@@ -180,21 +180,32 @@ def _troubled(evidence: Evidence) -> Iterator[Verdict]:
         for run, request in twins.behind:
             if request.finish is None:
                 yield Verdict(UNKNOWN, f"{run.name} ends before its reply to {name} does", "Let it finish.")
+            elif request.appends and request.finish.reason != "abort" and limited_alike(twins.pair):
+                reason = f"the reply to {name} ends sooner in {run.name}, and no option of it says why"
+                yield Verdict(UNKNOWN, reason, "Give it the same limits in both, or see why it was ended.")
 
 
 def _same(evidence: Evidence) -> Iterator[Verdict]:
     if evidence.differ:
         return
-    measures = {"digests": evidence.digests, "logits": evidence.logits, "KV values": evidence.values}
+    measures = {
+        "decisions": not evidence.decision,
+        "tokens": evidence.replies,
+        "digests": evidence.digests,
+        "logits": evidence.logits,
+        "KV values": evidence.values,
+    }
     equal = [what for what, compared in measures.items() if compared]
     blind = not evidence.digests and not evidence.values
     if blind and (evidence.decision or evidence.arithmetic):
-        reason = f"the {listing(['tokens', *equal])} are equal, but wrong bytes can leave them so"
-        yield Verdict(UNKNOWN, f"{reason}, and no bytes could be compared", "Record both runs with digests.")
-    reason = f"the {listing(['decisions'] * (not evidence.decision) + ['tokens', *equal], 5)} are equal"
-    if evidence.decision:
-        reason += ", although the decisions differ"
-    yield Verdict(SAME, f"{reason}; no bytes were compared" if blind else reason)
+        seen = f"the {listing(equal)} are equal, but wrong bytes can leave them so"
+        reason = f"{seen if equal else 'the decisions differ'}, and no bytes could be compared"
+        yield Verdict(UNKNOWN, reason, "Record both runs with digests.")
+    reason = f"the {listing(equal, 5)} are equal" + ", although the decisions differ" * bool(
+        evidence.decision
+    )
+    unseen = ["tokens"] * (not evidence.replies) + ["bytes"] * blind
+    yield Verdict(SAME, f"{reason}; no {' or '.join(unseen)} were compared" if unseen else reason)
 
 
 def _unsettled(evidence: Evidence) -> Iterator[Verdict]:
