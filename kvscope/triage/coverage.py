@@ -1,10 +1,11 @@
 """What a hunt's workloads made the engine do, counted from their traces."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from textwrap import fill
 
-from kvscope.analysis.words import listing
+from kvscope.analysis.words import count, listing
 from kvscope.log import events
 from kvscope.triage.trials import Trial
 from kvscope.triage.workloads import Poison
@@ -35,7 +36,7 @@ class Coverage:
             self.not_observed = [n for n in notes if self.not_observed is None or n in self.not_observed]
 
     def __str__(self) -> str:
-        reached = [f"{times:,} {path}" for path, times in self.counts.items() if times]
+        reached = [count(times, _singular(path), path) for path, times in self.counts.items() if times]
         never = [path for path, times in self.counts.items() if not times]
         lines = [f"Covered: {', '.join(reached) or 'nothing'}."]
         lines += [f"Never reached: {listing(never, len(never))}."] * bool(never)
@@ -48,6 +49,10 @@ class Coverage:
 
 def paragraph(text: str) -> str:
     return fill(text, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
+def _singular(path: str) -> str:
+    return re.sub(r"s\b", "", path, count=1).replace("replie", "reply")
 
 
 def _paths(trial: Trial) -> Iterator[str]:

@@ -58,6 +58,10 @@ class Factory:
         with self.build({}) as engine, self.build({}) as second:
             if second is engine or engine.closed:
                 raise ValueError("make_engine returned the same engine twice; it must build a new one")
+            self.queued = sum(
+                len(request.prompt) + request.sampling.max_tokens for request in engine.requests
+            )
+            """The tokens of the requests that a new engine already has."""
         self.settings, self.model = engine.settings, engine.model
         self.hybrid = WINDOW in engine.parts.tiers.pools
         self.stored = self.settings.storage is not None

@@ -33,8 +33,11 @@ class Draw:
         self.factory = factory
         self.reference = reference
         self.encode = factory.model.tokenizer.encode
-        self.crowded = rng.random() < 0.3
+        style = rng.random()
+        self.crowded = style < 0.25
         """Many requests run at once and end at different steps, so that batches shrink and are padded."""
+        self.churning = style > 0.7
+        """A few prompts take turns in a pool with room for one, so that most steps copy both ways."""
         self.options = self._options()
         self.settings = settings = msgspec.structs.replace(factory.settings, **self.options)
         self.size = settings.block_size
@@ -45,11 +48,14 @@ class Draw:
             blocks = split.window_blocks(settings, network.windows)
             room = room if blocks >= split.span(network.windows, self.size) else min(room, blocks * self.size)
         # A pool that cannot be made small takes long prompts to fill.
-        fill = "device_blocks" not in self.options and not self.crowded and rng.random() < 0.7
+        fill = "device_blocks" not in self.options and not self.crowded
+        fill = fill and (self.churning or rng.random() < 0.7)
         self.longest = max(1, room // rng.choice([1, 1, 2])) if fill else min(room, self.span * self.size)
 
-    def workload(self, most: int) -> Workload:
-        """With up to `most` requests."""
+    def workload(self, most: int, most_cheap: int) -> Workload:
+        """With up to `most` requests, or `most_cheap` if each takes one short step."""
+        if self.churning:
+            return self._churn(most_cheap if "device_blocks" in self.options else most)
         rng, settings = self.rng, self.settings
         stagger = rng.choice(ARRIVALS)
         aborts, poisons, salts = (rng.choice([0, 0, share]) for share in (0.3, 0.3, 0.4))
@@ -70,7 +76,8 @@ class Draw:
             limit = self.longest + 1 - max_tokens
             prompt = (self._related(old, limit) if old else self._fresh(self._length(limit)))[:limit]
             salt = rng.choice([None, "a", "b"]) if rng.random() < salts else old.salt if old else None
-            request = Submit(f"r{number}", prompt, max_tokens, rng.random() < 0.5, salt, rng.random() < hands)
+            endless = self.crowded or rng.random() < 0.5
+            request = Submit(f"r{number}", prompt, max_tokens, endless, salt, rng.random() < hands)
             requests.append(request)
             actions.append(request)
             if rng.random() < aborts:
@@ -81,6 +88,20 @@ class Draw:
                 actions.append(Poison())
         return Workload(self.options, ()).doing([*actions, Run()])
 
+    def _churn(self, count: int) -> Workload:
+        rng, longest = self.rng, self.longest
+        prompts = [self._fresh(longest) for _ in range(rng.randint(3, 4))]
+        pause = rng.choice([[], [], [Run()]])
+        salts: list[str | None] = [None, None, "a"] if rng.randrange(3) == 2 else [None]
+        actions: list[Action] = []
+        for number in range(count):
+            prompt = rng.choice(prompts)
+            if rng.random() < 0.4:
+                prompt = prompt[: rng.randint(1, longest)] + self._fresh(longest)
+            prompt = prompt[: rng.randint(longest // 2 + 1, longest)]
+            actions += [Submit(f"r{number}", prompt, salt=rng.choice(salts)), *pause]
+        return Workload(self.options, ()).doing([*actions, Run()])
+
     def _options(self) -> dict[str, Any]:
         rng, factory, base = self.rng, self.factory, self.factory.settings
         size = rng.choice([1, 2, 2, 3, 4, 4, 4, 8, 16]) if "block_size" in factory.free else base.block_size
@@ -89,7 +110,7 @@ class Draw:
         # The blocks of the longest request. Some outgrow the window, and some hold a whole secret.
         self.span = span = rng.randint(2, 5) + rng.choice([0, 0, 16 // size, min(window, 64)])
         blocks = span + rng.choice([0, 1, 1, 2, rng.randint(0, span), span, 8 * span])
-        many = rng.choice([1, 2, 2, 4, 8]) if self.crowded else 1
+        many = rng.choice([1, 2, 4, 4, 8]) if self.crowded else 1
         blocks *= many
         stored = factory.stored
         if "storage" in factory.free:
@@ -116,6 +137,11 @@ class Draw:
             "prefetch": rng.choice(["wait", "wait", "best-effort", "timeout"]),
         }
         options["max_batch_tokens"] *= many
+        if self.churning:
+            self.span = rng.randint(2, 3)
+            blocks = self.span + rng.randint(1, 2)
+            options |= {"device_blocks": blocks, "host_blocks": blocks * rng.randint(1, 4)}
+            options |= {"window_blocks": blocks, "max_batch_tokens": 64}
         if "device_blocks" not in factory.free:  # long prompts in small chunks take many steps
             options["max_batch_tokens"] *= max(1, base.device_blocks // blocks)
         return {

@@ -30,7 +30,7 @@ from kvscope.triage.workloads import Workload
 
 EXAMPLES = 300
 SHRINK_RUNS = 1500
-FEW = 3  # with more requests than this, a smaller failure is sought among new workloads too
+FEW = 2  # for each request beyond these, a smaller failure is sought among 20 new workloads
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +125,7 @@ class _Search:
         with tqdm(total=examples, desc="hunting", unit=" workloads", **self._bar) as bar:
             for number in range(examples) if examples else numbers():
                 # Small ones come first: they are quick to run and to shrink.
-                workload = self._draw(number, min(6 + number // 20, 12))
+                workload = self._draw(number).workload(min(6 + number // 20, 12), 18)
                 trial = self._attempt(workload, self.reference, self.timeout)
                 self.coverage.add(trial)
                 self.examples += trial.trace is not None
@@ -156,9 +156,13 @@ class _Search:
             workload = shrinker.shrink(self.best[0].workload)
             # A failure that needs block numbers to coincide loses that with any request that is taken out.
             for number in range(EXAMPLES):
-                if number >= 60 * (len(workload.requests) - FEW):
+                if number >= 20 * (len(workload.requests) - FEW):
                     break
-                if smaller := fails(self._draw(-1 - number, len(workload.requests) - 1)):
+                fewer = len(workload.requests) - 1
+                other = self._draw(-1 - number).workload(fewer, fewer)
+                if other.handed > workload.handed and self.best[1].kind == "race":
+                    continue  # `prove` can force the race of one engine only
+                if smaller := fails(other):
                     workload = shrinker.shrink(smaller)
             self.shrunk = True
         self.flaky = not self._fails(self.best[0].workload, self.timeout)
@@ -173,8 +177,8 @@ class _Search:
         report = "\n\n".join([self._story(trial), str(finding), test.rstrip()])
         return Hunt(finding, trial.trace, trial.workload, test, *searched, report)
 
-    def _draw(self, number: int, most: int) -> Workload:
-        return Draw(Random(f"{self.seed}:{number}"), self.factory, self.reference).workload(most)
+    def _draw(self, number: int) -> Draw:
+        return Draw(Random(f"{self.seed}:{number}"), self.factory, self.reference)
 
     def _attempt(self, workload: Workload, reference: Reference | None, timeout: float) -> Trial:
         if not self.small:

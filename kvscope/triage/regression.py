@@ -128,7 +128,8 @@ class _Body:
             case Step(times):
                 return [f"for _ in range({times}):", "    engine.step()"]
             case Run() if self.finding.kind == HANG and self.trial.raised is not Stuck:
-                return [*self._action(Step(self.workload.step_budget)), "assert not engine.busy"]
+                budget = self.workload.step_budget(self.factory.queued)
+                return [*self._action(Step(budget)), "assert not engine.busy"]
             case Abort(name):
                 return [f"engine.abort({name})"]
             case Poison():

@@ -57,7 +57,7 @@ def attempt(factory: Factory, reference: Reference | None, workload: Workload, t
         except Exception as error:
             trial.gaps[f"make_engine refused its options ({_said(error)})"] += 1
             return trial
-        player = _Player(engines, workload, {"run": uuid4().hex} if factory.stored else {}, timeout)
+        player = _Player(engines, workload, factory, timeout)
         failure = player.play()
         lengths = [len(engine.trace) for engine in engines]
 
@@ -86,10 +86,11 @@ class _Player:
     All its prefills come first: the engines' storage threads would otherwise race, and no run would repeat.
     """
 
-    def __init__(self, engines: list[Engine], workload: Workload, identity: dict[str, str], timeout: float):
+    def __init__(self, engines: list[Engine], workload: Workload, factory: Factory, timeout: float):
         self.prefill, self.engine = engines[0], engines[-1]
         self.workload = workload
-        self.identity = identity
+        self.identity = {"run": uuid4().hex} if factory.stored else {}
+        self.budget = workload.step_budget(factory.queued)
         self.timeout = timeout
         self.tickets: dict[str, Ticket] = {}
         self.requests: dict[str, Request] = {}
@@ -116,7 +117,7 @@ class _Player:
             (self.tickets[name],) = self.prefill.hand_off(prompt, names=[name], **options)
 
     def _do(self, action: Action) -> None:
-        engine, budget = self.engine, self.workload.step_budget
+        engine, budget = self.engine, self.budget
         match action:
             case Submit(name, prompt, handed=handed):
                 with self._offering(engine, action) as options:

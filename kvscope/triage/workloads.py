@@ -58,10 +58,9 @@ class Workload:
     def handed(self) -> bool:
         return any(request.handed for request in self.requests)
 
-    @property
-    def step_budget(self) -> int:
-        """Twice what an engine needs if it computes one token a step, and some to spare."""
-        return 50 + sum(2 * (len(request.prompt) + request.max_tokens) for request in self.requests)
+    def step_budget(self, queued: int) -> int:
+        """Twice what an engine needs at one token a step, if it came with `queued` tokens to do, and more."""
+        return 50 + 2 * (queued + sum(len(request.prompt) + request.max_tokens for request in self.requests))
 
     def doing(self, actions: Iterable[Action]) -> "Workload":
         """With other actions, less those that can have no effect, and requests named as an engine would."""

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import math
 import re
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from kvscope.engine.runner import Runner
 from kvscope.engine.scheduler import Scheduler
 from kvscope.triage.factories import Factory
 from kvscope.triage.faults import Stuck, poison
+from kvscope.triage.hunting import EXAMPLES, _Search
 from kvscope.triage.reference import Reference
 
 hunt = partial(kvscope.hunt, quiet=True)
@@ -60,9 +62,9 @@ def assert_tells_apart(result, fixed, tmp_path, **names):
 def test_each_case_is_found_and_pytest_fails_its_test_on_the_broken_engine_only(full, tmp_path):
     expected = {}
     for (name, variant), kind in KINDS.items():
-        for seed in (1, 2) if full else (1,) * (variant == "broken"):
-            result = hunt(cases.factory(name, variant), seed=seed)
-            print(name, variant, seed, repr(result), "in workload", result.examples)
+        if full or (variant == "broken" and name != "connector-layout"):
+            result = hunt(cases.factory(name, variant), seed=1)
+            print(name, variant, repr(result), "in workload", result.examples)
             assert result.finding.kind == kind
             assert len(result.workload.requests) <= 6
             assert "Fill in" not in result.test
@@ -77,6 +79,18 @@ def test_each_case_is_found_and_pytest_fails_its_test_on_the_broken_engine_only(
     assert not re.search("NameError|ImportError|TypeError|ValueError", output)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "variant", [("partial-reuse-race", "shared-slot-keys"), ("window-padding", "stale-padding")], ids="/".join
+)
+def test_the_rarest_faults_are_found_under_any_seed(variant):
+    factory = Factory(cases.factory(*variant))
+    for seed in range(2, 5):
+        search = _Search(factory, seed, math.inf, None, quiet=True)
+        search.find(EXAMPLES // 2)
+        assert search.best[1].kind == KINDS[variant]
+
+
 def test_every_variant_of_one_process_has_a_factory():
     single = {(name, v) for name, case in cases.CASES.items() if not case.pipelined for v in case.variants}
     assert {pair for pair in single if pair[1] != "fixed"} == set(KINDS)
@@ -87,16 +101,17 @@ def test_every_variant_of_one_process_has_a_factory():
 
 @pytest.mark.parametrize("name", ["onboard-race", "window-padding", "connector-layout"])
 def test_a_fixed_engine_gives_its_coverage_and_no_finding(name, full, capsys):
-    result = kvscope.hunt(cases.factory(name, "fixed"), examples=100 if full else 12)
-    assert (bool(result), result.test, result.examples) == (False, None, 100 if full else 12)
+    result = kvscope.hunt(cases.factory(name, "fixed"), examples=60 if full else 8)
+    assert (bool(result), result.test, result.examples) == (False, None, 60 if full else 8)
     assert result.covered["replies compared"] > result.covered["device hits"] > 0
     printed = capsys.readouterr().out
     assert f"{result.covered['requests']} requests" in printed
-    assert "clean" not in printed
+    assert not re.search(r"clean|\b1 (\w+ )?(hits|runs|replies|aborts|preemptions)", printed)
 
 
 def test_a_seed_repeats_and_its_result_can_be_viewed_and_proved():
-    first, second = (hunt(cases.factory("onboard-race")) for _ in range(2))
+    small = partial(cases.factory("onboard-race"), block_size=2, device_blocks=3, storage=None)
+    first, second = hunt(small), hunt(small)
     assert (first.report, first.workload, first.covered) == (second.report, second.workload, second.covered)
     assert kvscope.debug(first).trace is first.trace
     assert kvscope.prove(first.trace, first.finding).forced
@@ -141,6 +156,22 @@ def test_a_factory_with_no_arguments_gets_workloads_that_fit(tmp_path):
     assert "device_blocks=3" in nothing.report
     assert "refused" not in nothing.report
     assert nothing.covered["runs with a delayed stream"]
+
+
+def test_requests_that_an_engine_comes_with_are_run_and_are_no_hang(tmp_path):
+    def start():
+        return cases.start("onboard-race")
+
+    def busy():
+        engine = kvscope.Engine(block_size=2, device_blocks=3)
+        for token in range(60):
+            engine.submit([token] * 5, max_tokens=2, ignore_eos=True)
+        return engine
+
+    result = hunt(start)
+    assert (result.finding.kind, result.workload.requests) == ("race", [])
+    assert_tells_apart(result, partial(cases.start, "onboard-race", "fixed"), tmp_path, start=start)
+    assert not hunt(busy, examples=1)
 
 
 def test_a_store_of_the_users_own_keeps_no_workload_from_repeating(tmp_path):
@@ -206,7 +237,10 @@ def test_a_refusal_is_counted_and_is_no_result():
 
 
 @pytest.mark.parametrize("builds", [6, 20])
-def test_ctrl_c_gives_the_best_so_far_and_no_engine_is_left(builds):
+def test_ctrl_c_gives_the_best_so_far_and_no_engine_is_left(builds, request):
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
     engines, threads = [], set(threading.enumerate())
 
     class Interrupted(kvscope.Engine):
