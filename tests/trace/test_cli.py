@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -81,7 +80,7 @@ def test_case_reports_saves_and_exits_0_whatever_it_finds(lines, write, tmp_path
             raise ValueError(f"unknown case {name!r}")
         return load(write(lines))
 
-    monkeypatch.setitem(sys.modules, "kvscope.cases", SimpleNamespace(run=run))
+    monkeypatch.setattr("kvscope.cases.run", run)
     assert main(["case", "known", "--variant", "half", "--seed", "3", "-o", str(tmp_path / "out")]) == 0
     assert "race: " in capsys.readouterr().out
     assert len(load(tmp_path / "out")) == len(lines)
