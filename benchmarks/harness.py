@@ -156,6 +156,18 @@ def _round(
     return seconds
 
 
+def timed(work: Work) -> Took:
+    began = perf_counter()
+    result = work()
+    return Took(perf_counter() - began, result)
+
+
+def mean_of_ten(work: Callable[[], Took]) -> Took:
+    """For a tenth of the work. One short run would slip between the disturbances that a long one meets."""
+    runs = [work() for _ in range(10)]
+    return Took(statistics.mean(took.seconds for took in runs), runs[-1].result)
+
+
 def process() -> ProcessPoolExecutor:
     """A new process that shares nothing with this one."""
     return ProcessPoolExecutor(1, get_context("spawn"))

@@ -12,7 +12,7 @@ def measure(run: Run) -> None:
     import vllm_standins
     from vllm import SamplingParams
 
-    requests, reply = run.size((8, 16), (2, 2))
+    requests, reply = run.size((8, 6), (2, 2))
     llm, chance = vllm_standins.llm(max_num_seqs=requests), Random(0)
     shared = chance.choices(range(100, 40_000), k=64)
     prompts = [
@@ -39,6 +39,6 @@ def measure(run: Run) -> None:
 
     first = recorded()  # also warms up
     assert right("recording", first)
-    times = run.race({"recording": recorded, "not recording": bare}, right, rounds=20, seconds=30)
+    times = run.race({"recording": recorded, "not recording": bare}, right, rounds=20, seconds=45)
     case, note = f"SmolLM2-135M on the CPU, {requests} × (80 in, {reply} out)", times.spread(*times)
     run.add(times.row("", case, *times, note=note, goal="attached"))

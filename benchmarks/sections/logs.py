@@ -6,7 +6,7 @@ from pathlib import Path
 from time import perf_counter
 
 import kvscope
-from benchmarks.harness import Row, Run, Took, peak_bytes, process
+from benchmarks.harness import Row, Run, Took, mean_of_ten, peak_bytes, process
 from benchmarks.logs import Workload, parse, write_log
 
 BARE = "`json.loads`"
@@ -44,8 +44,9 @@ def long_log(run: Run, events: int) -> None:
             seconds, result, peaks[name] = worker.submit(_measured, paths[name], name == BARE).result()
         return Took(seconds, result)
 
+    contenders = {name: partial(apart, name) for name in paths}
     times = run.race(
-        {name: partial(apart, name) for name in paths},
+        contenders | {"a tenth of it": partial(mean_of_ten, contenders["a tenth of it"])},
         lambda name, result: result == (events // 10 if paths[name] == tenth else events, False),
         rounds=2,
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import kvscope
-from benchmarks.harness import Row, Run, Work
+from benchmarks.harness import Row, Run, Work, mean_of_ten, timed
 from benchmarks.logs import Workload, write_log
 from benchmarks.prompts import possible_hits, write_requests
 from kvscope.engine.cache import Pass
@@ -46,7 +46,8 @@ def seek(path: Path, _: Any) -> str:
 
 
 def trace_tasks(run: Run) -> Iterator[Task]:
-    base = Workload(run.size(5000, 100))
+    # Short replies, so that even the base has several waves of requests: a first wave alone is cheaper.
+    base = Workload(run.size(5000, 100), output=run.size(16, 128))
     loads = {
         BASE: base,
         "events": replace(base, events=10 * base.events),
@@ -124,7 +125,9 @@ def measure(run: Run) -> None:
     for title, sizes, right in [*trace_tasks(run), replay_task(run), engine_task(run)]:
         with run.part(title):
             sizes[BASE]()  # imports what it needs
-            times = run.race(sizes, right, seconds=3)
+            times = run.race(
+                sizes | {BASE: partial(mean_of_ten, partial(timed, sizes[BASE]))}, right, seconds=10
+            )
             peaks = {axis: allocated(work) for axis, work in sizes.items()}
             for axis in list(sizes)[1:]:
                 time = times.row(f"10× the {axis}", title, axis, BASE)
