@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvscope.analysis.identities import differing_fields
 from kvscope.analysis.prefixes import Split, common_length, identity_split
 from kvscope.log.events import (
     Append,
@@ -65,8 +66,7 @@ class Rivals:
     def apply(self, index: int, event: Event) -> None:
         if isinstance(event, Write):
             if rival := self.requests.get(event.request):
-                length = event.size
-                rival.computed = max(rival.computed, event.start + length)
+                rival.computed = max(rival.computed, event.start + event.size)
                 rival.earlier = True
                 rival.ranks.add(event.rank)
         elif isinstance(event, Append):
@@ -77,7 +77,8 @@ class Rivals:
         elif isinstance(event, Pool):
             self.layers[event.pool] = set(event.layers)
         elif isinstance(event, Evict):
-            if (node := self.nodes.get(event.node)) and node.pools.pop(event.pool, None) is not None:
+            node = self.nodes.get(event.node)
+            if node and not event.copies and node.pools.pop(event.pool, None) is not None:
                 node.evictions[event.pool] = index
         elif isinstance(event, Request):
             earlier = self.request.request not in self.requests and event.request != self.request.request
@@ -130,6 +131,8 @@ class Rivals:
             if parent is None or parent.matched < parent.end:
                 return None
             start = parent.end
+        elif not event.request and event.identity and differing_fields(self.request.identity, event.identity):
+            return None
         end = start + len(event.tokens)
         matched = start + common_length(self.tokens[start:end], event.tokens)
         if (owner := self.requests.get(event.request)) and owner.split:

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
+from kvscope.analysis.checks import KINDS
 from kvscope.analysis.history import History
 from kvscope.analysis.narration import COPY_KINDS, copy_kind, narrate
-from kvscope.analysis.state import Change, State
-from kvscope.log.events import OPS, Copy, Event
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
+from kvscope.log.events import OPS, Copy, Event, Evict, Store
 from kvscope.trace.trace import Trace
 
 _REVERSE_SPAN = 8192
+_OPS = tuple(dict.fromkeys((*OPS, *COPY_KINDS)))
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,19 @@ class Breakpoint:
         named = (getattr(event, name, None) for name in ("request", "holder", "by"))
         if self.request is not None and self.request not in named:
             return False
-        if self.pool is not None and not any(
-            pool == self.pool and (self.block is None or self.block in blocks)
-            for pool, blocks in change.touched
-        ):
+        if self.pool is not None and not self._touches(event, change):
             return False
         if self.finding and not (findings if self.finding is True else self.finding in findings):
             return False
         return self.when is None or bool(self.when(event))
+
+    def _touches(self, event: Event, change: Change) -> bool:
+        if self.block is None and isinstance(event, Store | Evict):  # these need not name a block
+            return event.pool == self.pool
+        return any(
+            pool == self.pool and (self.block is None or self.block in blocks)
+            for pool, blocks in change.touched
+        )
 
     def __str__(self) -> str:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -92,8 +100,6 @@ class Breakpoints:
         `block` is in `pool`, by default the first. `op` is an operation, or a kind of copy. `finding`
         is a kind, or True for any. `when` is called with the event.
         """
-        from kvscope.analysis.checks import KINDS
-
         state = self._live or self._history.seek(len(self._trace))
         if block is not None and pool is None:
             pool = next(iter(state.pools), "")
@@ -101,10 +107,8 @@ class Breakpoints:
             raise ValueError(f"there is no pool {pool!r}; this trace has {', '.join(state.pools) or 'none'}")
         if block is not None and pool is not None and block not in range(state.pools[pool].blocks):
             raise ValueError(f"the {pool} pool has blocks 0-{state.pools[pool].blocks - 1}, not {block!r}")
-        if op is not None and op not in dict.fromkeys((*OPS, *COPY_KINDS)):
-            raise ValueError(
-                f"there is no operation {op!r}; choose from {', '.join(dict.fromkeys((*OPS, *COPY_KINDS)))}"
-            )
+        if op is not None and op not in _OPS:
+            raise ValueError(f"there is no operation {op!r}; choose from {', '.join(_OPS)}")
         if isinstance(finding, str) and finding not in KINDS:
             raise ValueError(f"there is no finding {finding!r}; choose from {', '.join(KINDS)}")
         if when is not None and not callable(when):

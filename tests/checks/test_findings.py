@@ -369,3 +369,16 @@ def test_a_race_between_hosts_names_both_ranks():
     assert (
         "the host of rank 1 may read gpu block 0 before the write on the host of rank 0" in log.only().message
     )
+
+
+@pytest.mark.parametrize(("left", "kinds"), [([1], []), ([1, 0], ["leak"])])
+def test_the_cache_keeps_a_block_until_the_last_copy_of_its_node_goes(left, kinds):
+    log = Log()
+    log.alloc("cache", 1, 2)
+    log.add("store", node=3, pool="gpu", block=1, tokens=[1, 2])
+    log.add("store", node=3, pool="gpu", block=2, copies=2)
+    log.release("cache", 1)
+    for copies in left:
+        log.add("evict", node=3, pool="gpu", copies=copies)
+    log.add("end")
+    assert log.kinds() == kinds

@@ -151,3 +151,15 @@ def test_a_log_without_a_tree_says_what_it_can(rec, tokens, cause):
     miss = rec.trace.why_miss("bob")
     assert (miss.cause, miss.hit) == (cause, 2)
     assert ("cannot say" in str(miss)) == (cause == "unknown")
+
+
+def test_a_node_is_cached_until_its_last_copy_goes(cached):
+    cached.store(2, "gpu", 2, copies=2)
+    cached.evict(2, "gpu", copies=1)
+    assert admit(cached, [1, 2, 3, 4, 5], 2).cause == "unused"
+
+
+@pytest.mark.parametrize(("salt", "cause"), [("x", "unused"), ("y", "first")])
+def test_a_node_of_no_request_serves_only_its_own_identity(rec, salt, cause):
+    rec.store(1, "gpu", 0, tokens=[1, 2], identity={"salt": "x"})
+    assert admit(rec, [1, 2, 3], 0, identity={"salt": salt}).cause == cause

@@ -32,7 +32,8 @@ class Evictions:
 
     def evict(self, index: int, event: Evict) -> None:
         self.removed += event.reason != "cleared"
-        if (block := self._detach(event)) and not self._nodes[block]:
+        # While copies are left, the line does not say which block went.
+        if not event.copies and (block := self._detach(event)) and not self._nodes[block]:
             self._evicted[block] = index
 
     def end(self, index: int) -> None:
