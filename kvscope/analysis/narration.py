@@ -3,7 +3,8 @@
 import json
 import re
 
-from kvscope.analysis.state import Change, State
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
 from kvscope.analysis.words import count, listing, numbered, positions
 from kvscope.log import events as ev
 from kvscope.log.events import CACHE

@@ -1,6 +1,7 @@
 """How the reuse trees of several ranks differ."""
 
-from kvscope.analysis.state import Node, State
+from kvscope.analysis.parts import Node
+from kvscope.analysis.state import State
 from kvscope.analysis.words import listing, numbered
 
 

@@ -29,9 +29,8 @@ def spans(slots: list[int], size: int) -> Iterator[tuple[int, int, int]]:
 class Slots(Tree):
     count: int = 0
     """How many events have been applied."""
-    blocks: dict[str, dict[int, Block]] = field(
-        default_factory=dict
-    )  # free blocks are absent, unless a copy is in flight
+    blocks: dict[str, dict[int, Block]] = field(default_factory=dict)
+    """Free blocks are absent, unless a copy is in flight."""
     flights: dict[str, list[Flight]] = field(default_factory=dict)  # by lane, oldest first
     ordering: Ordering = field(default_factory=Ordering)
 

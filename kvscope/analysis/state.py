@@ -8,13 +8,11 @@ from typing import Any
 
 from msgspec import field
 
-from kvscope.analysis.parts import Block, Change, Node, Request
+from kvscope.analysis.parts import Block, Change, Request
 from kvscope.analysis.slots import Slots, spans
 from kvscope.analysis.tables import Tables, splice, table_key
 from kvscope.analysis.words import mend
 from kvscope.log import events as ev
-
-__all__ = ["Change", "Node", "State"]
 
 KEEP_FINISHED, KEEP_TABLES = 6, 64
 """How many finished requests that hold no block stay listed, and how many keep a table for late reads."""

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from kvscope.analysis.narration import copy_kind, quote
-from kvscope.analysis.state import Change, State
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
 from kvscope.analysis.words import count, listing
 from kvscope.log import events as ev
 

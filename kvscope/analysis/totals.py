@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvscope.analysis.state import Change, State
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
 from kvscope.analysis.tables import joined
 from kvscope.layouts import Layout
 from kvscope.log.budget import OverBudgetError

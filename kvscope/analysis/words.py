@@ -49,8 +49,6 @@ def positions(start: int, length: int) -> str:
 
 def mend(pieces: list[str]) -> list[str]:
     r"""Tokens' texts, with a character that is split over several (as \xe6 and so on) put in the last."""
-    if not any("\\x" in piece for piece in pieces):
-        return pieces
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     raw = [
         re.sub(rb"\\x([89a-f][0-9a-f])", lambda m: bytes([int(m[1], 16)]), piece.encode()) for piece in pieces

@@ -20,7 +20,7 @@ def register(commands: Commands) -> None:
         action="append",
         default=[],
         metavar="RULE",
-        help="count these findings without failing: KIND or KIND@FILE:LINE; may be repeated",
+        help="count these findings without failing: KIND, KIND@FILE or KIND@FILE:LINE; may be repeated",
     )
     parser.set_defaults(run=_run)
 

@@ -59,7 +59,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from kvscope.log.store import replacing
+    from kvscope.log.files import replacing
     from kvscope.replay.runs import spread
 
     _check_outputs(args)

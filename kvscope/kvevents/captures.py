@@ -17,7 +17,8 @@ from kvscope.log import jsonl
 from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import UNOBSERVED, Config, Count, Event, Note, Step
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 
 # MessagePack's first bytes: how many bytes of length follow each, where the byte itself is not the length.
 _ARRAYS = {**dict.fromkeys(range(0x90, 0xA0), 0), 0xDC: 2, 0xDD: 4}

@@ -238,7 +238,7 @@ class Copy(Event):
     stream: str | None = None
     launch: Name | None = None
     request: str | None = None  # the request that the copy was made for
-    reason: str | None = None  # "write-through", "write-back", "onboard", "copy-on-write"
+    reason: str | None = None  # "write-through", "write-back", "onboard", "prefetch", "copy-on-write"
     layers: list[int] | None = None
     src_heads: list[int] | None = None
     dst_heads: list[int] | None = None

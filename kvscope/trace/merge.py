@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from kvscope.log import events
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import Event
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 from kvscope.trace.renaming import Renamer, Shared
 from kvscope.trace.survey import Survey
 from kvscope.trace.trace import Trace, load

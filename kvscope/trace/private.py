@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from kvscope.analysis.identities import canonical
 from kvscope.log import digests as bits
 from kvscope.log import events as ev
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 
 Key = bytes | StrPath | None
 

@@ -14,7 +14,8 @@ from kvscope import live
 from kvscope.log import jsonl
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import OPS, Event, Step
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 from kvscope.log.validation import Validator
 from kvscope.trace.source import caller
 from kvscope.trace.trace import Trace

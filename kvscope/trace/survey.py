@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvscope.analysis.checks.labels import canonical
+from kvscope.analysis.identities import canonical
 from kvscope.log import events
 from kvscope.log.chunks import TraceError
 from kvscope.log.store import EventLog

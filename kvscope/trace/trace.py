@@ -11,7 +11,8 @@ from kvscope.analysis.checks import Checker, Finding, Report
 from kvscope.analysis.words import count
 from kvscope.kvevents import captures
 from kvscope.log.events import OPS, Event
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Trace:
         return tuple(self._ignored)
 
     def ignore(self, *rules: str) -> None:
-        """From now on, set aside findings that match "kind" or "kind@file:line". They are still counted."""
+        """From now on, set aside findings that match "kind", "kind@file" or "kind@file:line"."""
         Report([], [], {}).ignoring(rules)  # a bad rule fails here, and not in every later check
         self._ignored += rules
 

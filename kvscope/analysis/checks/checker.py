@@ -22,12 +22,9 @@ class Checker:
         with self._lock:
             # An interrupt may leave an event half applied. The next call then starts afresh.
             state, self._state = self._state or State(self.log), None
-            _advance(state, len(self.log))
+            stop = len(self.log)
+            with uncollected(not state.events or stop - state.events > CHUNK_EVENTS):
+                state.advance(stop)
             self._state = state
             findings = state.ledger.findings()
             return Report(findings, coverage.not_observed(state), coverage.summary(state, len(findings)))
-
-
-def _advance(state: State, stop: int) -> None:
-    with uncollected(not state.events or stop - state.events > CHUNK_EVENTS):
-        state.advance(stop)

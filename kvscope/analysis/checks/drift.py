@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from kvscope.analysis.checks.causes import Roles
-from kvscope.analysis.checks.labels import canonical
-from kvscope.analysis.checks.sites import Sites, quoted, who
-from kvscope.analysis.words import count
+from kvscope.analysis.checks.sites import Sites, who
+from kvscope.analysis.identities import canonical
+from kvscope.analysis.words import count, quoted
 from kvscope.log import events as ev
 
 

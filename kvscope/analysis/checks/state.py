@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvscope.analysis.answers import when
 from kvscope.analysis.checks.accesses import Accesses
 from kvscope.analysis.checks.causes import Ledger
 from kvscope.analysis.checks.copies import Copies
@@ -111,7 +112,7 @@ class State:
         self.accesses.forget(event.request, event.length)
 
     def _finish(self, index: int, event: ev.Finish) -> None:
-        self.chains[event.request].finish(f"event {index}" if event.step is None else f"step {event.step}")
+        self.chains[event.request].finish(when(index, event))
         self.accesses.forget(event.request)
 
     def _note(self, index: int, event: ev.Note) -> None:
