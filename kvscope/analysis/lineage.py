@@ -73,7 +73,7 @@ def why(
     ours = Prefix(request, last, position + 1)
     source = origin or Owner(None, 0, 0)
     theirs = Prefix(source.request or "", source.event, source.position + 1)
-    texts = gather(log, ours, theirs)
+    texts = gather(enumerate(log), ours, theirs)
     pool = where.pools[place.pool]
     if place.slot // pool.block_size in pool.sink:
         verdict, reason = "unwritten", "is in the sink, which holds no request's KV"

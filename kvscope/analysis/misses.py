@@ -1,13 +1,28 @@
 """Why a request's hit was no longer: the cause of the miss at its first position that was not reused."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from kvscope.analysis.answers import Answer, Line, cite, moment, until, when
 from kvscope.analysis.prefixes import Prefix, Texts, gather
 from kvscope.analysis.rivals import Node, Rival, Rivals
 from kvscope.analysis.words import count, listing, numbered, positions, quoted
-from kvscope.log.events import Cut, Event, Evict, Lookup, Note, Pool, Preempt, Request, Store, Write
+from kvscope.log.events import (
+    Append,
+    Cut,
+    Event,
+    Evict,
+    Lookup,
+    Note,
+    Pool,
+    Preempt,
+    Request,
+    Rollback,
+    Store,
+    Vocab,
+    Write,
+)
 from kvscope.log.store import EventLog
 from kvscope.log.validation import unknown
 
@@ -40,6 +55,7 @@ class _Admissions:
         self.has_tree = False
         self.cut = self.predates = False
         self.prefetches: dict[int, tuple[int, Note]] = {}  # by rank, unless it was preempted since
+        self.spelling: list[tuple[int, Event]] = []  # the lines that give its tokens, to save a pass
         lookups: list[tuple[int, Event]] = []
         writes: list[tuple[int, Event]] = []
         queued = True
@@ -57,6 +73,11 @@ class _Admissions:
                 queued = isinstance(event, Preempt)
                 if queued:
                     self.prefetches.pop(event.rank, None)
+            elif isinstance(event, (Append, Rollback, Request)) and event.request == request:
+                self.spelling.append((index, event))
+                self.names += [request] * isinstance(event, Request)
+            elif isinstance(event, Vocab):
+                self.spelling.append((index, event))
             elif isinstance(event, Note) and event.what == "prefetch" and isinstance(event.value, dict):
                 if event.value.get("request") == request:
                     self.prefetches[event.rank] = index, event
@@ -78,7 +99,7 @@ def why_miss(log: EventLog, request: str, at: int | None = None) -> Miss:
         raise ValueError(unknown("request", request, admissions.names) + until(at))
     index, admission = admissions.events[-1] if admissions.events else (last, None)
     prefix = Prefix(request, index)
-    texts = gather(log, prefix)
+    texts = gather(chain(admissions.spelling, enumerate(log.between(last + 1, len(log)), last + 1)), prefix)
     assert prefix.request is not None
     rivals = Rivals(prefix.request, prefix.tokens, admission.rank if admission else prefix.request.rank)
     for number, event in log.timed(enumerate(log.between(0, index))):

@@ -80,10 +80,10 @@ class Texts(dict[int, str]):
         return quoted(self[token]) if token in self else f"token {token}"
 
 
-def gather(events: Iterable[Event], *prefixes: Prefix) -> Texts:
-    """Fill in `prefixes` from a whole log, and return the text of its tokens."""
+def gather(events: Iterable[tuple[int, Event]], *prefixes: Prefix) -> Texts:
+    """Fill in `prefixes` from a log's numbered events, and return the text of its tokens."""
     texts = Texts()
-    for index, event in enumerate(events):
+    for index, event in events:
         if isinstance(event, (Append, Request, Rollback)):
             for prefix in prefixes:
                 prefix.apply(index, event)

@@ -49,6 +49,8 @@ def _steps(text: str) -> tuple[int | None, ...]:
 def _run(args: argparse.Namespace) -> int:
     given = {name: getattr(args, name) for name in ("request", "pool", "block")}
     selection: Any = {name: value for name, value in given.items() if value is not None} or None
+    if args.finding and selection:
+        raise ValueError("--finding selects its own request and block, so give it without those")
     kvscope.export(
         args.file,
         args.output,

@@ -205,6 +205,7 @@ def test_the_command_line(tmp_path, capsys):
         (["-o", tmp_path / "a.html", "--steps", "7:9"], "its steps are 0 to 1"),
         (["-o", tmp_path / "a.html", "--cursor", "99"], "outside this trace"),
         (["-o", tmp_path / "a.html", "--finding", "2"], "this trace has 1"),
+        (["-o", tmp_path / "a.html", "--finding", "1", "--block", "1"], "give it without those"),
         (["-o", tmp_path / "a.html", "--request", "eve"], "no request 'eve'"),
     ]:
         capsys.readouterr()
