@@ -26,9 +26,7 @@ class _Cell:
 
     def on_activity(self, source: Any) -> None:
         # A listener that an earlier cell left running is not this cell's doing.
-        if threading.current_thread() is not self._thread or any(
-            view.trace is source.trace for view in self.views
-        ):
+        if threading.current_thread() is not self._thread or any(view.follows(source) for view in self.views):
             return
         if len(self.views) == MOST_VIEWS:
             self.skipped = True

@@ -14,6 +14,7 @@ import pytest
 from workloads import run_workload
 
 import kvscope
+from kvscope import extension
 from kvscope.analysis import history, versions
 from kvscope.analysis.history import History
 from kvscope.analysis.parts import STATUSES
@@ -324,6 +325,16 @@ def test_a_view_moves_on_when_its_source_starts_a_new_trace():
     rec.error("later")
     wait_until(lambda: view.trace is rec.trace)
     assert (view.sentence, view.cursor) == ("The engine raised: later", 0)
+
+
+def test_the_magic_keeps_one_view_of_a_source_that_starts_a_new_trace(monkeypatch):
+    shown = []
+    monkeypatch.setattr(extension, "display", shown.append)
+    cell, rec = extension._Cell({}, ""), kvscope.Recorder()
+    cell.on_activity(rec)
+    rec.continue_in(kvscope.Recorder().trace.log)
+    cell.on_activity(rec)
+    assert len(shown) == 1
 
 
 def test_unknown_panes_are_refused():
