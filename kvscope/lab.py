@@ -12,7 +12,7 @@ TOUR, WORKSHOP = "tour.ipynb", "workshop/00-start-here.ipynb"
 
 
 def _shipped(source: Traversable, place: Path) -> Iterator[tuple[Traversable, Path]]:
-    """The notebooks, and the files that they open, each with its place below the folder."""
+    """The notebooks and their data, each with its place below the folder."""
     for entry in sorted(source.iterdir(), key=lambda entry: entry.name):
         if entry.name.startswith((".", "__")):
             continue

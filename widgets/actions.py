@@ -37,13 +37,13 @@ def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
         case {"do": "search", "query": str(query)}:
             return {"hits": search(trace.log, query)}
         case {"do": "label", "pool": str(pool), "first": int(first), "count": int(count)}:
-            view._feed.labelled[pool] = range(first, first + count)
+            view.feed.labelled[pool] = range(first, first + count)
         case {"do": "overview"}:
-            pools, buffers = view._feed.overview()
-            return {"pools": pools, "events": view._total, "buffers": buffers}
+            pools, buffers = view.feed.overview()
+            return {"pools": pools, "events": view.total, "buffers": buffers}
         case {"do": "prepare"}:
-            with view._lock:
-                return {"more": view._feed.prepare(view.cursor, view._total)}
+            with view.lock:
+                return {"more": view.feed.prepare(view.cursor, view.total)}
         case {"do": "save"}:
             view.widen()
             view.save()

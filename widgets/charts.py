@@ -56,7 +56,7 @@ class Charts:
         x, bins, unit = _axis(totals)
         pools = [blocks.pool for blocks in totals.pools.values()]
         panels = max(1, len(pools))
-        titles = [f"{_text(pool.pool)}: {_capacity(pool)}" for pool in pools]
+        titles = [f"{plain(pool.pool)}: {_capacity(pool)}" for pool in pools]
         figure = make_subplots(
             panels, shared_xaxes=True, subplot_titles=titles, vertical_spacing=0.25 / panels
         )
@@ -75,7 +75,7 @@ class Charts:
                     in_legend.add(state)
         figure.update_annotations(font_size=13)
         figure.update_xaxes(title=unit, row=panels)
-        _dress(figure, "Occupancy", "blocks", "This trace has no pools")
+        dress(figure, "Occupancy", "blocks", "This trace has no pools")
         return figure.update_layout(height=130 + 170 * panels, bargap=0)
 
     def hits(self) -> Figure:
@@ -88,7 +88,7 @@ class Charts:
         }
         x, bins, unit = _axis(totals)
         by_request = len(requests) <= MAX_REQUESTS
-        labels = list(map(_text, requests)) if by_request else x
+        labels = list(map(plain, requests)) if by_request else x
         tiers = {name: blocks.pool.tier for name, blocks in totals.pools.items()}
         reused = {tier: [0] * len(labels) for tier in tiers.values()}
         computed = [0] * len(labels)
@@ -100,14 +100,14 @@ class Charts:
         figure, title = Figure(), "Hits by tier"
         if totals.hits:
             for (tier, amounts), style in zip(reused.items(), cycle(STYLES)):
-                figure.add_trace(_bar(f"{_text(tier)} hit", labels, amounts, style))
+                figure.add_trace(_bar(f"{plain(tier)} hit", labels, amounts, style))
             figure.add_trace(_bar("computed", labels, computed, REST))
             found = sum(map(sum, reused.values()))
             title += f": {found:,} of {found + sum(computed):,} tokens reused"
         figure.update_xaxes(
             title="request" if by_request else unit, type="category" if by_request else "linear"
         )
-        return _dress(figure, title, "tokens looked up", "This trace has no lookups")
+        return dress(figure, title, "tokens looked up", "This trace has no lookups")
 
     def transfers(self) -> Figure:
         """What each route moved in each step: bytes if the pools give their layouts, else slots."""
@@ -120,13 +120,13 @@ class Charts:
         figure = Figure()
         for (route, rows), style in zip(moved.items(), cycle(STYLES)):
             amounts = [sum(rows.get(row, 0) for row in span) for span in bins]
-            figure.add_trace(_bar(_text(route.replace(" -> ", " → ")), x, amounts, style))
+            figure.add_trace(_bar(plain(route.replace(" -> ", " → ")), x, amounts, style))
         figure.update_xaxes(title=unit)
         figure.update_yaxes(exponentformat="SI")
-        return _dress(figure, "Transfers", "bytes" if in_bytes else "slots", "This trace has no copies")
+        return dress(figure, "Transfers", "bytes" if in_bytes else "slots", "This trace has no copies")
 
 
-def _text(name: str) -> str:
+def plain(name: str) -> str:
     """Plotly reads tags in any label, and TeX between dollar signs."""
     return escape(name, quote=False).replace("$", "&#36;")
 
@@ -153,7 +153,7 @@ def _bar(name: str, x: list[Any], y: list[Any], style: tuple[str, str]) -> dict[
     return {"type": "bar", "name": name, "x": x, "y": y, "marker": marker}
 
 
-def _dress(figure: Figure, title: str, unit: str, if_empty: str) -> Figure:
+def dress(figure: Figure, title: str, unit: str, if_empty: str) -> Figure:
     figure.update_layout(
         template="none",
         title={"text": title, "x": 0, "xref": "paper"},

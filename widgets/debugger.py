@@ -31,7 +31,7 @@ from kvscope.widgets.status import Verdict
 
 class _Cursor(traitlets.CInt):
     def set(self, view: Any, value: Any) -> None:
-        with view._lock:  # or a timer that is following the end could undo the move
+        with view.lock:  # or a timer that is following the end could undo the move
             super().set(view, value)
 
 
@@ -59,7 +59,7 @@ class Debugger(Transient):
         self._kept = engine
         self._cell: str | None = None
         self._panes: dict[str, Pane] = {}
-        self._lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
+        self.lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
         self._followed: int | None = None
         self._growing = False
         self._grew: float | None = None
@@ -87,8 +87,8 @@ class Debugger(Transient):
     @property
     def sentence(self) -> str:
         """What the event at the cursor did, as the view says it."""
-        with self._lock:
-            return self._feed.sentence(self.cursor)
+        with self.lock:
+            return self.feed.sentence(self.cursor)
 
     @property
     def steppable(self) -> bool:
@@ -96,7 +96,7 @@ class Debugger(Transient):
 
     def show(self, finding: Finding) -> None:
         """Move every pane to a finding."""
-        with self._lock, self.hold_sync():
+        with self.lock, self.hold_sync():
             self.cursor = finding.index
             self.selection = self._selections.of_finding(finding, self.trace.findings)
 
@@ -124,27 +124,27 @@ class Debugger(Transient):
 
     def save(self) -> None:
         """Bring the notebook's copy of this view up to date, as every cell and click does."""
-        with self._lock:
+        with self.lock:
             if self._outputs.shown:
                 self.widen()
                 self._outputs.save(self._saved())
 
     def widen(self) -> None:
         """After a jump the browser gets only the nearest events, for speed. This gives it a full window."""
-        with self._lock:
-            self._publish(self._total, widely=True)
+        with self.lock:
+            self._publish(self.total, widely=True)
 
     def refresh(self) -> None:
         """Catch up with the trace. A cursor at the end stays at the end."""
-        with self._lock, self.hold_sync():
+        with self.lock, self.hold_sync():
             if self._successor is not None:
                 self._open(self._successor)
                 self.cursor = -1
                 self.selection = {}
             total = len(self.trace)
-            if self._growing and total > self._total:
+            if self._growing and total > self.total:
                 self._grew = time()
-            if self.cursor == self._total - 1 and total > self._total:
+            if self.cursor == self.total - 1 and total > self.total:
                 self._followed = total - 1
                 self.cursor = total - 1
             self._publish(total, checking=True)
@@ -175,7 +175,7 @@ class Debugger(Transient):
         """A widget closes itself here, but a view that can be collected has nothing left open."""
 
     def __repr__(self) -> str:
-        return f"<kvscope view at event {self.cursor} of {self._total}: {self.sentence}>"
+        return f"<kvscope view at event {self.cursor} of {self.total}: {self.sentence}>"
 
     def _ipython_display_(self) -> None:
         self._follow(True)
@@ -191,20 +191,20 @@ class Debugger(Transient):
 
     @traitlets.validate("selection")
     def _check_selection(self, proposal: Any) -> dict[str, Any]:
-        with self._lock:
+        with self.lock:
             return self._selections.check(proposal["value"])
 
     @traitlets.observe("cursor")
     def _on_cursor(self, change: Any) -> None:
-        with self._lock:
+        with self.lock:
             if change["new"] != self._followed:
                 self._followed = None
-            self._publish(max(self._total, change["new"] + 1) if self._total else len(self.trace))
+            self._publish(max(self.total, change["new"] + 1) if self.total else len(self.trace))
 
     @traitlets.observe("selection")
     def _on_selection(self, _change: Any) -> None:
-        with self._lock:
-            self._publish(self._total)
+        with self.lock:
+            self._publish(self.total)
 
     def _keep_up(self) -> None:
         try:
@@ -214,17 +214,17 @@ class Debugger(Transient):
             self._status = self._status | {"checking": f"The view stopped following at {error}"}
 
     def _open(self, trace: Trace) -> None:
-        self.trace, self._total, self._era = trace, 0, uuid4().hex
+        self.trace, self.total, self._era = trace, 0, uuid4().hex
         self._successor = None
         self.breakpoints = self.engine.breakpoints if self.engine else Breakpoints(trace)
         history = History(trace.log)
-        self._feed, self._selections = Feed(history), Selections(trace.log, history)
+        self.feed, self._selections = Feed(history), Selections(trace.log, history)
         self._verdict = Verdict(trace, self._selections, self._pacer.poke)
 
     def _publish(self, total: int, *, widely: bool = False, checking: bool = False) -> None:
-        self._total = total
+        self.total = total
         with uncollected():
-            self._feed.cover(self.cursor, total, self.selection, widely=widely)
+            self.feed.cover(self.cursor, total, self.selection, widely=widely)
         if checking:
             self._verdict.update()
         status = {
@@ -232,7 +232,7 @@ class Debugger(Transient):
             "followed": self._followed,
             "engine": self.engine is not None and not self.engine.closed,
             "busy": self.steppable,
-            **self._feed.preface,
+            **self.feed.preface,
             "breakpoints": [str(point) for point in self.breakpoints],
             "era": self._era,
             "grew": self._grew,
@@ -240,7 +240,7 @@ class Debugger(Transient):
             **self._verdict.latest,
         }
         with self.hold_sync():
-            self._window, self._tail, self._status = self._feed.window, self._feed.tail, status
+            self._window, self._tail, self._status = self.feed.window, self.feed.tail, status
 
     def _pane(self, name: str) -> Pane:
         self._shown_now = True

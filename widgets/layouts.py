@@ -39,7 +39,7 @@ def mismatch_row(trace: Trace, finding: Finding) -> dict[str, Any] | None:
         return None
 
 
-@lru_cache(maxsize=32)  # the debugger asks again at each move of the cursor
+@lru_cache(maxsize=32)  # the debugger asks again at each refresh
 def _row(comparison: Comparison) -> dict[str, Any]:
     writer = comparison.writer
     return {

@@ -7,7 +7,7 @@ from plotly.graph_objects import Figure
 from kvscope.analysis.words import count
 from kvscope.engine.blocks import DEVICE
 from kvscope.replay.results import DEFINITION, Sweep
-from kvscope.widgets.charts import INK, STYLES, _dress, _text
+from kvscope.widgets.charts import INK, STYLES, dress, plain
 
 
 def chart(sweep: Sweep) -> Figure:
@@ -32,8 +32,8 @@ def chart(sweep: Sweep) -> Figure:
         line={"color": INK, "dash": "dash", "width": 1.5},
         opacity=1,
     )
-    title = f"Hit rate against capacity: {_text(ceiling.file)}, {count(ceiling.requests, 'request')}"
-    _dress(figure, title, "prompt tokens found in the cache", "")
+    title = f"Hit rate against capacity: {plain(ceiling.file)}, {count(ceiling.requests, 'request')}"
+    dress(figure, title, "prompt tokens found in the cache", "")
     figure.update_xaxes(
         title=f"device blocks of {count(ceiling.block_size, 'token')} (log scale)",
         type="log",

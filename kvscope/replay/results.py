@@ -72,7 +72,7 @@ class Result:
         tiers += [(HOST, self.host_blocks, self.offloaded_blocks)] if self.host_blocks else []
         for tier, blocks, copied in tiers:
             counts = self.hit_tokens_by_tier[tier], self.evictions[tier], copied
-            rows.append([tier, capacity(blocks), f"{self.share(tier):.2%}", *map("{:,}".format, counts)])
+            rows.append([tier, _capacity(blocks), f"{self.share(tier):.2%}", *map("{:,}".format, counts)])
         return _page(lines, rows, self.notes)
 
 
@@ -100,7 +100,7 @@ class Sweep:
         rows = [["device blocks", "hit rate", "from device", "from host", "device evictions"]]
         for result in self:
             rates = map("{:.2%}".format, (result.hit_rate, result.share(DEVICE), result.share(HOST)))
-            rows.append([capacity(result.device_blocks), *rates, f"{result.evictions[DEVICE]:,}"])
+            rows.append([_capacity(result.device_blocks), *rates, f"{result.evictions[DEVICE]:,}"])
         first = self.results[0]
         if not first.host_blocks:
             rows = [row[:2] + row[4:] for row in rows]
@@ -112,7 +112,7 @@ class Sweep:
         print(self)
 
 
-def capacity(blocks: int | None) -> str:
+def _capacity(blocks: int | None) -> str:
     return "unbounded" if blocks is None else f"{blocks:,}"
 
 

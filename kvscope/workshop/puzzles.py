@@ -90,17 +90,6 @@ def _first_difference(trace: Trace) -> Answer:
     )
 
 
-def _crowds(seeds: Iterable[int], **options: Any) -> list[Trial]:
-    return [
-        Trial(
-            "a crowd in a small pool, with a slow offload stream",
-            crowd(seed, 10),
-            {**options, "delay": "offload"},
-        )
-        for seed in seeds
-    ]
-
-
 def _padded(about: str, prompts: Prompts, **options: Any) -> list[Trial]:
     return [
         Trial(
@@ -113,6 +102,14 @@ def _padded(about: str, prompts: Prompts, **options: Any) -> list[Trial]:
     ]
 
 
+_CROWDS = [
+    Trial(
+        "a crowd in a small pool, with a slow offload stream",
+        crowd(seed, 10),
+        {"block_size": 4, "device_blocks": 9, "host_blocks": 12, "max_batch": 2, "delay": "offload"},
+    )
+    for seed in range(2)
+]
 # Carol pushes bob's blocks out, and in the same step he matches one of them in part.
 _SOURCE_IN_FLIGHT = Trial(
     "a partial match with a block that has only just left for the host",
@@ -135,7 +132,7 @@ PUZZLES = [
         ["wait_for_copies"],
         [
             *orders("the five requests above", _ONBOARD.prompts, _ONBOARD.options),
-            *_crowds(range(2), block_size=4, device_blocks=9, host_blocks=12, max_batch=2),
+            *_CROWDS,
         ],
         [goals.no_stalls, goals.full_reuse],
         {"race": _UNORDERED},
@@ -149,7 +146,7 @@ PUZZLES = [
         [
             *orders("the four requests above", _PARTIAL.prompts, _PARTIAL.options),
             _SOURCE_IN_FLIGHT,
-            *_crowds(range(2), block_size=4, device_blocks=9, host_blocks=12, max_batch=2),
+            *_CROWDS,
         ],
         [goals.no_stalls, goals.full_reuse],
         {"race": _UNORDERED, "unwritten-read": "The request counts on the matched tokens being copied."},

@@ -23,7 +23,6 @@ export function inspector(store) {
   const answer = h("div", { class: "kv-answer" });
   const watches = h("div", { class: "kv-watches" });
   const element = h("div", { class: "kv-inspector" }, subject, answer, watches);
-  let watchesKey;
 
   const line = ([text, index]) =>
     index === null ? h("p", null, text) : button(text, `Go to event ${index}`, () => store.moveTo(index));
@@ -102,10 +101,7 @@ export function inspector(store) {
     );
   }
 
-  function drawWatches() {
-    const points = store.link ? store.status.breakpoints : [];
-    if (`${points}` === watchesKey) return;
-    watchesKey = `${points}`;
+  const drawWatches = memo((...points) => {
     const resume = (direction) => () => store.link.ask({ do: direction });
     put(
       watches,
@@ -118,7 +114,7 @@ export function inspector(store) {
         ),
       ],
     );
-  }
+  });
 
   const forget = memo(() => put(answer));
   const describe = memo(() => drawSubject(focusOf(store)));
@@ -128,7 +124,7 @@ export function inspector(store) {
     forget(JSON.stringify(store.selection));
     const rows = [store.table("requests").get(focus.request), store.table("nodes").get(focus.node)];
     describe(JSON.stringify(focus), ...rows, store.link);
-    drawWatches();
+    drawWatches(...(store.link ? store.status.breakpoints : []));
   }
   return { element, draw };
 }

@@ -2,7 +2,7 @@
 import { focusOf } from "./focus.js";
 
 /** Text stays one quoted line, whatever it holds: IPython splits a cell at more kinds of break than JSON does. */
-export function literal(value) {
+function literal(value) {
   if (Array.isArray(value)) return `[${value.map(literal).join(", ")}]`;
   const escaped = (character) => `\\U${character.codePointAt(0).toString(16).padStart(8, "0")}`;
   return JSON.stringify(value).replace(/[\p{C}\p{Zl}\p{Zp}]/gu, escaped);

@@ -74,6 +74,8 @@ export function timelinePane(store, tools) {
     store.redraw();
   }
 
+  const inWindow = ({ events = [] }) => events.filter((index) => store.frame(index));
+
   /** Bring newly selected events, or else a cursor that has moved, into sight. */
   function follow(picked) {
     const span = (indexes) => [
@@ -123,7 +125,7 @@ export function timelinePane(store, tools) {
     if (!plan.usable) return caption(store.frames.length ? "This trace has no times." : "No events yet.");
     if (!size.width) return undefined;
     const focus = focusOf(store);
-    follow((focus.events ?? []).filter((index) => store.frame(index)));
+    follow(inWindow(focus));
     const seen = `${duration(room() / view.scale)} across (${CLOCKS[store.status.clock] ?? "the log's times"})`;
     const streamless = plan.pooled && store.ops.has("store") ? `${lacks(store, "streams")}.` : "";
     caption(view.mode === "order" ? streamless : seen);
@@ -140,7 +142,7 @@ export function timelinePane(store, tools) {
   }
 
   function lay(focus) {
-    const picked = (focus.events ?? []).filter((index) => store.frame(index));
+    const picked = inWindow(focus);
     const { width } = size;
     const pitch = clamp((size.height - legendHeight - AXIS - 4) / plan.lanes.length, 26, 60);
     const height = AXIS + pitch * plan.lanes.length;

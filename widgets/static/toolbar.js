@@ -1,5 +1,6 @@
 // Search, "copy as Python", full screen and help.
 import { h, put, button, icon } from "./dom.js";
+import { GLYPHS } from "./map.js";
 import { asPython } from "./python.js";
 import { searchBox } from "./search.js";
 
@@ -18,10 +19,10 @@ const KEYS = [
   [["Ctrl wheel"], "Zoom the timeline or a map of blocks"],
 ];
 const STATUSES = [
-  ["free", "○", "Nobody holds the block."],
-  ["held", "●", "A request uses it, so it cannot be evicted."],
-  ["cached", "◆", "Only the cache holds it: it can be reused, or evicted."],
-  ["in flight", "⇄", "A copy to or from it is queued, and not yet seen done."],
+  ["free", "Nobody holds the block."],
+  ["held", "A request uses it, so it cannot be evicted."],
+  ["cached", "Only the cache holds it: it can be reused, or evicted."],
+  ["in flight", "A copy to or from it is queued, and not yet seen done."],
 ];
 const MARKS = [
   ["changed", "The last move changed it."],
@@ -40,8 +41,8 @@ function help() {
       KEYS.map(([names, meaning]) => row(keys(names), meaning)),
     ),
     section("Blocks", [
-      ...STATUSES.map(([name, glyph, meaning]) =>
-        row(h("span", { "data-status": name }, `${glyph} ${name}`), meaning),
+      ...STATUSES.map(([name, meaning]) =>
+        row(h("span", { "data-status": name }, `${GLYPHS[name]} ${name}`), meaning),
       ),
       ...MARKS.map(([mark, meaning]) => row([key(mark), ` ${mark}`], meaning)),
       row("×2", "It has two references. The cache's counts as one."),
