@@ -7,7 +7,6 @@ import weakref
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
 from itertools import count
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -15,10 +14,10 @@ from shutil import rmtree
 from tempfile import mkdtemp
 from time import monotonic
 from traceback import extract_tb
-from types import MethodType
 from typing import Any, Self
 
 from kvscope import live
+from kvscope.adapters.hooks import wrap
 from kvscope.adapters.trimming import Trimmer
 from kvscope.log import events as ev
 from kvscope.log import jsonl
@@ -84,7 +83,6 @@ class Recording:
         self._said: set[str] = set()
         self._names: set[str] = set()
         self._numbers = count(2)
-        self._raised: int | None = None
         self._closed = threading.Event()
         self._at_exit = None
         _open.add(self)
@@ -177,42 +175,7 @@ class Recording:
         after: Callable[..., object] | None = None,
     ) -> None:
         """Call `before(*args)` and `after(what before returned, result, *args)` around a method."""
-        original = getattr(owner, method, None)
-        if not callable(original):
-            kind = owner if isinstance(owner, type) else type(owner)
-            raise ValueError(f"{kind.__module__}.{kind.__qualname__} has no method {method!r}")
-        own = vars(owner).get(method)
-        # Its class may be patched later, and that must still take effect.
-        inherited = not (own or isinstance(owner, type)) and getattr(original, "__self__", None) is owner
-
-        @wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            memo = None
-            if before and not self.stopped:
-                try:
-                    memo = before(*args, **kwargs)
-                except BaseException as error:
-                    self._fail(error)
-            try:
-                run = MethodType(getattr(type(owner), method), owner) if inherited else original
-                result = run(*args, **kwargs)
-            except BaseException as error:
-                self._engine_raised(error)
-                raise
-            if after and not self.stopped:
-                try:
-                    after(memo, result, *args, **kwargs)
-                except BaseException as error:
-                    self._fail(error)
-            return result
-
-        def unhook() -> None:
-            # Under someone else's wrapper ours has to stay, and it does nothing.
-            if vars(owner).get(method) is hooked:
-                setattr(owner, method, own) if own else delattr(owner, method)
-
-        setattr(owner, method, hooked)
-        self.on_close(unhook)
+        self.on_close(wrap(owner, method, before, after, self))
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -220,7 +183,7 @@ class Recording:
         try:
             yield
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
 
     def on_close(self, action: Callable[[], object]) -> None:
         """The last to be added runs first."""
@@ -245,15 +208,16 @@ class Recording:
 
     detach = close
 
-    def _engine_raised(self, error: BaseException) -> None:
+    def engine_raised(self, error: BaseException) -> None:
+        """A hooked method raised. The trace gets only the type, since the text may quote a prompt."""
         if not isinstance(error, Exception):
             self._stop("the engine was interrupted in the middle of a change to its cache")
-        elif id(error) != self._raised:  # it passes through each hook on its way out
-            self._raised = id(error)
+        else:
             with self.guard():
                 self.emit(ev.Error(type(error).__name__))
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
+        """Our own code raised: stop recording. Only an interrupt goes on to the program."""
         if isinstance(error, _INTERRUPTS):
             self._stop("it was interrupted")
             raise error

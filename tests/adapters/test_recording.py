@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,16 @@ def test_the_engines_own_error_passes_through_and_is_recorded_by_type():
     with pytest.raises(KeyError, match="zanzibar"):
         toy.serve(-1)
     assert (recording.trace[-1].message, recording.stopped) == ("KeyError", None)
+
+
+def test_each_of_the_engines_errors_is_recorded_once_however_many_hooks_it_passes():
+    toy = Toy()
+    recordings = [attach(toy, Recording()) for _ in range(2)]
+    recordings[0].hook(toy, "serve")
+    for _ in range(20):
+        with suppress(KeyError):  # nothing keeps it, so the next one is likely to get its address
+            toy.serve(-1)
+    assert [sum(event.op == "error" for event in one.trace) for one in recordings] == [20, 20]
 
 
 def test_an_event_that_cannot_be_stored_loses_nothing_flushed(tmp_path):

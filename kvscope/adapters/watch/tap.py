@@ -40,9 +40,8 @@ class Tap:
             self.device.install(stack)
             for kind in kernels.triton_classes():
                 stack.enter_context(patch.object(kind, "run", self._launcher(kind.run)))  # type: ignore[attr-defined]
-            stack.enter_context(
-                torch.compiler.set_stance("force_eager")
-            )  # fused code would hide its accesses
+            # Fused code would hide its accesses.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(Methods(self))
             stack.enter_context(Operators(self))
             self.stack = stack.pop_all()
