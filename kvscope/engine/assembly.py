@@ -75,7 +75,7 @@ class Parts:
             return combine(part, [classes[part], *mixins])(*args)
 
         network = model.network
-        mixins = [*storage.mixins(settings, network), *windows.mixins(settings, network)]
+        mixins = [*storage.mixins(settings, network), *windows.mixins(network)]
         device = network.device
         pages = allocate_pools(settings, network, recorder)
         width = min(settings.device_blocks, -(-network.max_positions // settings.block_size))

@@ -34,7 +34,7 @@ class Template:
     slots: torch.Tensor | None  # of a write; attention goes through the block table
     rows: int
     window: int | None
-    pool: str = DEVICE
+    pool: str
     layers: list[int] = field(default_factory=list)
 
 
@@ -49,9 +49,7 @@ class Pass:
     thunks: list[Thunk] = field(default_factory=list)
     templates: dict[tuple[object, ...], Template] = field(default_factory=dict)
 
-    def note(
-        self, layer: int, slots: torch.Tensor | None, rows: int, window: int | None, pool: str = DEVICE
-    ) -> None:
+    def note(self, layer: int, slots: torch.Tensor | None, rows: int, window: int | None, pool: str) -> None:
         at = caller()
         key = (at, None if slots is None else (slots.data_ptr(), slots.shape), rows, window, pool)
         self.templates.setdefault(key, Template(at, slots, rows, window, pool)).layers.append(layer)

@@ -95,7 +95,7 @@ class Engine:
 
         `sampling` takes max_tokens (32), temperature (0, greedy), top_p, seed and ignore_eos.
         """
-        return self._submit([prompt], [name], identity, sampling)[0]
+        return self.enqueue([prompt], [name], identity, sampling)[0]
 
     def generate(
         self,
@@ -106,8 +106,7 @@ class Engine:
         **sampling: Any,
     ) -> list[Request]:
         """Submit prompts, and step until they have all finished."""
-        batch = as_batch(prompts)
-        requests = self._submit(batch, self._names(names, len(batch)), identity, sampling)
+        requests = self.enqueue(as_batch(prompts), names, identity, sampling)
         for request in requests:
             while not request.finished:
                 self.step()
@@ -135,14 +134,13 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Schedule a batch and run the model on it once. Returns the requests that finished."""
-        with self._operation():
+        with self.operation():
             self._check_usable()
             try:
                 finished = self._step() if self.busy else []
             except BaseException as error:
                 # Half a step can leave blocks in the tree whose KV was never written, so none may follow it.
-                self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
-                self.recorder.emit(events.Error(self._failure))
+                self._record_failure(error)
                 raise
         with self._lock, uninterrupted():
             self.breakpoints.pause_if_hit()
@@ -150,9 +148,9 @@ class Engine:
 
     def abort(self, request: Request | str) -> None:
         """Stop a request, or the one of that name. One that has finished is left as it is."""
-        with self._operation():
+        with self.operation():
             if not self._has_finished(request):
-                self._finish({self._unfinished(request): "abort"})
+                self._finish({self.unfinished(request): "abort"})
 
     def values(
         self, request: Request | str | None = None, *, block: int | None = None, pool: str = "device"
@@ -165,12 +163,12 @@ class Engine:
             raise TypeError("give either a request or block=")
         with self._lock:
             if request is not None:
-                return request_values(self.parts.cache, self._unfinished(request), self.model.tokenizer)
+                return request_values(self.parts.cache, self.unfinished(request), self.model.tokenizer)
             return block_values(self.parts.cache, pool, block)
 
     def close(self) -> None:
         """Abort what is left, wait for every copy, and end the trace. Only then can leaks be checked."""
-        with self._operation():
+        with self.operation():
             if not self.closed:
                 self._finish(dict.fromkeys(self.requests, "abort"))
                 for stream in STREAMS:
@@ -190,6 +188,55 @@ class Engine:
         pools = f"{self.settings.device_blocks} device and {self.settings.host_blocks} host blocks"
         pools += f" of {self.settings.block_size}"
         return f"<Engine {self.model.name} on {self.device}, {pools}, {self.steps} steps>"
+
+    # For the storage tier and the pipeline
+
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        """A change of state: one at a time, never half done for a Ctrl-C, and then shown to any view."""
+        own_dtype = torch.autocast(self.device.type, enabled=False)
+        try:
+            with self._lock, uninterrupted(), torch.inference_mode(), own_dtype:
+                yield
+        finally:
+            live.announce(self)
+
+    def enqueue(
+        self,
+        prompts: Sequence[Prompt],
+        names: Sequence[str | None] | None,
+        identity: Any,
+        sampling: dict[str, Any],
+    ) -> list[Request]:
+        """Submit a list of prompts: all of them or, if one is bad, none."""
+        with self.operation():
+            self._check_usable()
+            requests = self._intake.make(prompts, names, identity, sampling)
+            self.parts.scheduler.waiting.extend(requests)
+            if self.parts.storage:
+                self.parts.storage.arrive(requests)
+        return requests
+
+    def extend(self, sampled: dict[Request, events.Append]) -> list[Request]:
+        """Record each request's next token, and give it that. Returns those that end with it."""
+        tokens = {request: event.tokens[0] for request, event in sampled.items()}
+        self._intake.describe(list(tokens.values()))
+        self.recorder.emit(*sampled.values())
+        ended = {}
+        for request, token in tokens.items():
+            request.sequence.append(token)
+            if token in self.model.stop_tokens and not request.sampling.ignore_eos:
+                ended[request] = "stop"
+            elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
+                ended[request] = "length"
+        self._finish(ended)
+        return list(ended)
+
+    def unfinished(self, wanted: Request | str) -> Request:
+        for request in self.requests:
+            if wanted in (request, request.name):
+                return request
+        raise LookupError(f"this engine has no unfinished request {getattr(wanted, 'name', wanted)!r}")
 
     def _load(self, model: str | os.PathLike[str] | None) -> Model:
         return load_model(model, self.device, getattr(torch, self.settings.dtype))
@@ -217,21 +264,7 @@ class Engine:
             for (request, _, stop), token, some in zip(batch, tokens, logits, strict=True)
             if stop == len(request.sequence)  # a chunk that stops short of its prompt's end has no next token
         }
-        self._intake.describe([event.tokens[0] for event in sampled.values()])
-        self.recorder.emit(*sampled.values())
-        return self._extend({request: event.tokens[0] for request, event in sampled.items()})
-
-    def _extend(self, tokens: dict[Request, int]) -> list[Request]:
-        """Give each request its token. Returns those that end with it."""
-        ended = {}
-        for request, token in tokens.items():
-            request.sequence.append(token)
-            if token in self.model.stop_tokens and not request.sampling.ignore_eos:
-                ended[request] = "stop"
-            elif len(request.sequence) - len(request.prompt) == request.sampling.max_tokens:
-                ended[request] = "length"
-        self._finish(ended)
-        return list(ended)
+        return self.extend(sampled)
 
     def _finish(self, reasons: dict[Request, str]) -> None:
         if not self._failure:
@@ -239,21 +272,9 @@ class Engine:
         for request, reason in reasons.items():
             self.parts.scheduler.finish(request, reason)
 
-    def _names(self, names: Sequence[str] | None, prompts: int) -> Sequence[str | None]:
-        if names is not None and (isinstance(names, str) or len(names) != prompts):
-            raise ValueError(f"names must be a list with one name a prompt, and there are {prompts} prompts")
-        return names or [None] * prompts
-
-    def _submit(
-        self, prompts: Sequence[Prompt], names: Sequence[str | None], identity: Any, sampling: dict[str, Any]
-    ) -> list[Request]:
-        with self._operation():
-            self._check_usable()
-            requests = self._intake.make(prompts, names, identity, sampling)
-            self.parts.scheduler.waiting.extend(requests)
-            if self.parts.storage:
-                self.parts.storage.arrive(requests)
-        return requests
+    def _record_failure(self, error: BaseException) -> None:
+        self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
+        self.recorder.emit(events.Error(self._failure))
 
     def _check_usable(self) -> None:
         if self.closed:
@@ -265,22 +286,6 @@ class Engine:
         if isinstance(request, Request):
             return request.finished
         return request in self._intake.names and all(other.name != request for other in self.requests)
-
-    def _unfinished(self, wanted: Request | str) -> Request:
-        for request in self.requests:
-            if wanted in (request, request.name):
-                return request
-        raise LookupError(f"this engine has no unfinished request {getattr(wanted, 'name', wanted)!r}")
-
-    @contextmanager
-    def _operation(self) -> Iterator[None]:
-        """A change of state: one at a time, never half done for a Ctrl-C, and then shown to any view."""
-        own_dtype = torch.autocast(self.device.type, enabled=False)
-        try:
-            with self._lock, uninterrupted(), torch.inference_mode(), own_dtype:
-                yield
-        finally:
-            live.announce(self)
 
 
 def _machine(device: torch.device) -> str:

@@ -37,9 +37,18 @@ class Intake:
         self._known_tokens: set[int] = set()
 
     def make(
-        self, prompts: Sequence[Prompt], names: Sequence[str | None], identity: Any, options: dict[str, Any]
+        self,
+        prompts: Sequence[Prompt],
+        names: Sequence[str | None] | None,
+        identity: Any,
+        options: dict[str, Any],
     ) -> list[Request]:
         """Check all the prompts, and only then record them: one bad prompt leaves no trace of the others."""
+        if names is not None and (isinstance(names, str) or len(names) != len(prompts)):
+            raise ValueError(
+                f"names must be a list with one name a prompt, and there are {len(prompts)} prompts"
+            )
+        names = names or [None] * len(prompts)
         sampling = parse(Sampling, options)
         identity = _plain_identity(identity)
         requests: dict[str, Request] = {}

@@ -43,7 +43,7 @@ class CacheManager:
         match = self.lookup(request)
         shared = [node.blocks[DEVICE] for node in match.nodes if DEVICE in node.blocks]
         needed = self._blocks_for(len(request.sequence)) - len(shared)
-        spare = self._available() - sum(block in self.device.idle for block in shared) - needed
+        spare = self.tiers.available() - sum(block in self.device.idle for block in shared) - needed
         if spare < 0:
             return False
         # A partial match keeps its source on the device during the copy, which can take one block more.
@@ -61,7 +61,7 @@ class CacheManager:
     def grow(self, request: Request, length: int) -> bool:
         """Make sure that a running request has slots for `length` positions."""
         needed = self._blocks_for(length) - len(request.blocks)
-        if needed > self._available():
+        if needed > self.tiers.available():
             return False
         if needed > 0:
             request.blocks += self.tiers.take(needed, request)
@@ -149,9 +149,6 @@ class CacheManager:
 
     def _hit_pool(self, request: Request, node: Node) -> str:
         return source(node)[0]
-
-    def _available(self) -> int:
-        return self.tiers.available()
 
     def _blocks_for(self, length: int) -> int:
         return -(-length // self.block_size)

@@ -5,7 +5,6 @@ from itertools import count, islice
 
 import torch
 
-from kvscope.engine.blocks import DEVICE
 from kvscope.engine.cache import Cache
 from kvscope.engine.request import Chunk, Request
 from kvscope.engine.streams import COMPUTE
@@ -26,8 +25,8 @@ class ByteShadow:
         accesses: list[events.Access],
         inherited: dict[Request, range],
         thunks: list[Thunk],
-        pool: str = DEVICE,
-        batch: Sequence[Chunk] = (),
+        pool: str,
+        batch: Sequence[Chunk],
     ) -> Callable[[], list[events.Digest]]:
         """Add a digest kernel to a pass, for what it writes and for the `inherited` positions that it reads.
 

@@ -47,7 +47,7 @@ class Tiers:
     def publish(self, nodes: list[Node], blocks: list[int], request: Request) -> None:
         """Make device blocks of `request` the copies of `nodes`, so that lookups find them."""
         self.device.hold(blocks, CACHE)
-        self._attach(nodes, self.device.name, blocks, request)
+        self.attach(nodes, self.device.name, blocks, request)
 
     def offload(self, nodes: list[Node], reason: str, request: Request) -> None:
         """Give nodes a host copy, as far as there is room."""
@@ -61,7 +61,7 @@ class Tiers:
         self.host.touch(reversed(blocks))
         moves = [Move(n.blocks[device], block, len(n.tokens)) for n, block in zip(nodes, blocks, strict=True)]
         self.transfers.offload(moves, reason, request)
-        self._attach(nodes, host, blocks, request)
+        self.attach(nodes, host, blocks, request)
 
     def evict(self, nodes: list[Node], pool: BlockPool, request: Request) -> None:
         """Drop the nodes' copies in `pool`. A node with none left goes, and so does all below it."""
@@ -86,7 +86,8 @@ class Tiers:
         for name, blocks in freed.items():
             self.pools[name].release(blocks, CACHE)
 
-    def _attach(self, nodes: list[Node], pool: str, blocks: list[int], request: Request) -> None:
+    def attach(self, nodes: list[Node], pool: str, blocks: list[int], request: Request) -> None:
+        """Note that these blocks of `pool`, which the cache holds already, are the copies of `nodes`."""
         for node, block in zip(nodes, blocks, strict=True):
             event = events.Store(node.id, pool, block)
             if not node.blocks:

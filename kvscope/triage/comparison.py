@@ -40,6 +40,11 @@ class Comparison:
     def ok(self) -> bool:
         return self.verdict in (SAME, ROUNDING)
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether a reply in one run is only the start of that in the other."""
+        return any(twins.behind for twins in self._evidence.twins)
+
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(
             {name: value for name, value in vars(self).items() if name not in ("_evidence", "a", "b")}
@@ -112,7 +117,7 @@ class Comparison:
     def _html(self, at: str | None, panes: Iterable[str]) -> str:
         from kvscope.triage.comparing.figure import figure
 
-        return figure(self, at, panes)
+        return figure(self, self._evidence, self._firsts(), self._facts(), at, panes)
 
 
 def _few(items: list[str], most: int = 12) -> list[str]:

@@ -76,8 +76,7 @@ class TierComparison(Mapping[str, Tier]):
             cells = ["-"] * 4
             if found := row.comparison:
                 errors = (f"{e.size:.2g}" if e else "-" for e in (found.kv_error, found.logit_error))
-                cut_short = any(twins.behind for twins in found._evidence.twins)
-                tokens = "differ" if found.tokens else "cut short" if cut_short else "equal"
+                tokens = "differ" if found.tokens else "cut short" if found.cut_short else "equal"
                 cells = [_hits(row.hits), *errors, tokens]
             table.append((tier, *cells, row.verdict))
         return table

@@ -86,8 +86,7 @@ class Stage(Engine):
     def fail(self, error: BaseException) -> None:
         """Record an exception from outside a step, and leave the pipeline. The other ranks then raise."""
         if self.peers.connected:
-            self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
-            self.recorder.emit(events.Error(self._failure))
+            self._record_failure(error)
             self._leave()
 
     def __exit__(self, *error: object) -> None:
@@ -135,8 +134,8 @@ class Stage(Engine):
             self.parts.storage.access.link.close()
 
     @contextmanager
-    def _operation(self) -> Iterator[None]:
-        with super()._operation():
+    def operation(self) -> Iterator[None]:
+        with super().operation():
             yield
             self.peers.flush()
 

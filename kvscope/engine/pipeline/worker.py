@@ -65,7 +65,7 @@ class Worker:
 
         assert self.stage
         batch = [prompts] if one else as_batch(prompts)
-        requests = self.stage._submit(batch, self.stage._names(names, len(batch)), identity, sampling)
+        requests = self.stage.enqueue(batch, names, identity, sampling)
         self._followed += requests
         return [(request.name, request.prompt, request.sampling, request.identity) for request in requests]
 

@@ -40,9 +40,8 @@ def hand_off(
 ) -> list[Ticket]:
     storage, batch = _storage(engine), as_batch(prompts)
     max_tokens = parse(Sampling, sampling).max_tokens
-    given = engine._names(names, len(batch))
-    with engine._operation():
-        requests = engine._submit(batch, given, identity, {**sampling, "max_tokens": 1})
+    with engine.operation():
+        requests = engine.enqueue(batch, names, identity, {**sampling, "max_tokens": 1})
         for request in requests:
             mark_outgoing(engine, request)
     for request in requests:
@@ -50,18 +49,18 @@ def hand_off(
             engine.step()
     if aborted := [request.name for request in requests if not request.tokens]:
         raise RuntimeError(f"{aborted[0]!r} was aborted before it could be handed off")
-    with engine._operation():
+    with engine.operation():
         storage.flush()
     return [
         Ticket(
-            name,
+            names[number] if names else None,
             r.prompt,
             r.tokens[0],
             r.identity,
             msgspec.structs.replace(r.sampling, max_tokens=max_tokens),
             storage.access.keys.model,
         )
-        for name, r in zip(given, requests, strict=True)
+        for number, r in enumerate(requests)
     ]
 
 
@@ -76,7 +75,7 @@ def take_over(engine: Engine, ticket: Ticket | str | bytes) -> Request:
         raise ValueError(f"the ticket is from another model than {engine.model.name!r}")
     if not 0 <= ticket.first_token < engine.model.network.vocab_size:
         raise ValueError(f"the ticket's token {ticket.first_token} is outside the model's vocabulary")
-    with engine._operation():
+    with engine.operation():
         sampling = msgspec.structs.asdict(ticket.sampling)
         request = engine.submit(ticket.prompt, name=ticket.name, identity=ticket.identity, **sampling)
         resume(engine, request, ticket.first_token)
@@ -93,9 +92,7 @@ def resume(engine: Engine, request: Request, token: int) -> None:
     """Give a waiting request the token that another engine chose."""
     storage = _storage(engine)
     storage.access.journal.note("take-over", request=request.name, token=token)
-    engine._intake.describe([token])
-    engine.recorder.emit(events.Append(request.name, [token]))
-    engine._extend({request: token})
+    engine.extend({request: events.Append(request.name, [token])})
     if storage.prefetcher.pending.get(request):
         storage.prefetcher.start(request)  # again, now with the end of the prompt
 

@@ -127,7 +127,7 @@ class Prefetcher:
                 layout = access.connector.scatter_layout()
                 landed[node] = access.journal.get(entry.put, block, len(get.tokens), request.name, layout)
                 access.connector.unpack(block, entry.values)
-                tiers._attach([node], HOST, [block], request)
+                tiers.attach([node], HOST, [block], request)
         self.landed[request] = landed
         host.touch(node.blocks[HOST] for node in reversed(landed))
         host.release(reversed(stem), request.name)

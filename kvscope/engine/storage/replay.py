@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvscope.engine.storage import handoff
@@ -15,22 +16,25 @@ if TYPE_CHECKING:
 def follow(engine: Engine, trace: Trace | None) -> None:
     """Make polls of the store find what they found in `trace` or, with None, what is really there."""
     if storage := engine.parts.storage:
-        storage.script = None if trace is None else {}
-        for event in trace or ():
-            if storage.script is not None and isinstance(event, events.Note):
-                if event.what == "writes":
-                    storage.script[event.step, None] = event.value["count"]
-                elif event.what == "prefetch":
-                    storage.script[event.step, event.value["request"]] = event.value["length"]
+        storage.script = None if trace is None else dict(_polls(trace))
+
+
+def _polls(trace: Trace) -> Iterator[tuple[tuple[int | None, str | None], int]]:
+    for event in trace:
+        match event:
+            case events.Note(what="writes"):
+                yield (event.step, None), event.value["count"]
+            case events.Note(what="prefetch"):
+                yield (event.step, event.value["request"]), event.value["length"]
 
 
 def redo(engine: Engine, event: events.Note) -> None:
     """Do again what a caller did between two steps."""
     if storage := engine.parts.storage:
-        with engine._operation():
+        with engine.operation():
             if event.what == "flush":
                 storage.flush()
             elif event.what == "hand-off":
-                handoff.mark_outgoing(engine, engine._unfinished(event.value["request"]))
+                handoff.mark_outgoing(engine, engine.unfinished(event.value["request"]))
             elif event.what == "take-over":
-                handoff.resume(engine, engine._unfinished(event.value["request"]), event.value["token"])
+                handoff.resume(engine, engine.unfinished(event.value["request"]), event.value["token"])

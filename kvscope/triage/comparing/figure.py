@@ -15,8 +15,14 @@ if TYPE_CHECKING:
     from kvscope.triage.comparison import Comparison
 
 
-def figure(comparison: Comparison, at: str | None, panes: Iterable[str]) -> str:
-    evidence, firsts = comparison._evidence, comparison._firsts()
+def figure(
+    comparison: Comparison,
+    evidence: Evidence,
+    firsts: dict[str, tuple[Difference | None, str]],
+    facts: dict[str, list[str]],
+    at: str | None,
+    panes: Iterable[str],
+) -> str:
     if at is not None and at not in firsts:
         raise ValueError(f"at={at!r} is not valid: choose from {listing(map(quoted, firsts))}")
     if at is not None and firsts[at][0] is None:
@@ -35,7 +41,7 @@ def figure(comparison: Comparison, at: str | None, panes: Iterable[str]) -> str:
         "rows": rows,
         "way": "request" if evidence.batches_differ else "step",
         "open": at or next((what for what in (*order, "decisions") if firsts[what][0]), None),
-        "facts": list(comparison._facts().items()),
+        "facts": list(facts.items()),
     }
     links = {"step": _by_step(evidence), "request": _by_request(evidence)}
     return side_by_side((comparison.a, comparison.b), summary, links, list(panes), repr(comparison))
