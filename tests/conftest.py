@@ -1,10 +1,13 @@
 import os
+import signal
 
 import pytest
 
 # Tests run in parallel workers on small tensors, where torch's own threads only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# A shell's background job ignores Ctrl-C, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -12,7 +12,8 @@ import numpy as np
 
 from kvscope.analysis.history import History, fork
 from kvscope.analysis.narration import SILENT, copy_kind, narrate
-from kvscope.analysis.state import Change, State
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
 from kvscope.analysis.steps import StepSummary
 from kvscope.log import events as ev
 from kvscope.widgets.rows import Row, block_row, changes, node_row, pool_row, request_row

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from kvscope.adapters.recording import Recording
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace.private import Key
 
 __kvscope_plumbing__ = True

@@ -8,7 +8,7 @@ from kvscope import live
 from kvscope.adapters.recording import Recording, check_options
 from kvscope.kvevents.sources import Poller, Subscriber
 from kvscope.kvevents.stream import SOURCE, Stream
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace.private import Key
 
 __kvscope_plumbing__ = True

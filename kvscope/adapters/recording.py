@@ -21,7 +21,7 @@ from kvscope.adapters.hooks import wrap
 from kvscope.adapters.trimming import Trimmer
 from kvscope.log import events as ev
 from kvscope.log import jsonl
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Recorder, Trace
 from kvscope.trace.private import Key, Labeller
 

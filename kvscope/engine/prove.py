@@ -16,7 +16,7 @@ from kvscope.engine.reproduce import reproduce
 from kvscope.engine.streams import STREAMS, Streams
 from kvscope.kernels.launch import Thunk
 from kvscope.log import events
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Trace, load
 
 Launch = events.Name | None

@@ -7,7 +7,7 @@ from kvscope.engine.assembly import PARTS
 from kvscope.engine.engine import Engine
 from kvscope.engine.storage import replay
 from kvscope.log import events
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Trace, load
 
 

@@ -12,7 +12,7 @@ from kvscope.engine.blocks import DEVICE, HOST
 from kvscope.engine.settings import Settings, parse
 from kvscope.engine.tiers import Tiers
 from kvscope.log import events
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.replay.driver import Driver, start_trace
 from kvscope.replay.results import Result, Sweep
 from kvscope.replay.workload import Workload, read

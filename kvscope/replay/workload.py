@@ -13,8 +13,8 @@ from msgspec import Meta, Struct
 from kvscope.analysis.words import count
 from kvscope.engine.settings import Positive, parse
 from kvscope.log.events import MAX_POSITION, Count
+from kvscope.log.files import StrPath
 from kvscope.log.jsonl import is_cut_off
-from kvscope.log.store import StrPath
 
 BLOCK_SIZE = 512
 

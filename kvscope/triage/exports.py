@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from kvscope.analysis.answers import moment
 from kvscope.analysis.checks import Finding
 from kvscope.log.events import Request
-from kvscope.log.store import EventLog, StrPath, replacing
+from kvscope.log.files import StrPath, replacing
+from kvscope.log.store import EventLog
 from kvscope.trace import Trace, load
 from kvscope.trace.cutting import cut, span
 from kvscope.trace.private import Key, Labeller, private, secret

@@ -7,7 +7,8 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace as Proto
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 
 from kvscope.analysis.narration import SILENT, copy_kind, narrate
-from kvscope.analysis.state import Change, State
+from kvscope.analysis.parts import Change
+from kvscope.analysis.state import State
 from kvscope.log import events as ev
 from kvscope.trace import Trace
 

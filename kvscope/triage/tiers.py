@@ -14,7 +14,7 @@ from kvscope.engine.blocks import DEVICE, HOST
 from kvscope.engine.engine import Engine
 from kvscope.engine.intake import Prompt
 from kvscope.log import events
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Trace
 from kvscope.trace.merge import merge
 from kvscope.triage.comparing.runs import Run

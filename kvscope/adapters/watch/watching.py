@@ -17,7 +17,7 @@ from kvscope.adapters.watch.tap import Tap
 from kvscope.adapters.watch.verbs import Verbs
 from kvscope.layouts.named import SIZES
 from kvscope.log import events as ev
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Trace
 from kvscope.trace.private import Key
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kvscope.log import events
-from kvscope.log.store import EventLog, StrPath
+from kvscope.log.files import StrPath
+from kvscope.log.store import EventLog
 from kvscope.trace import Trace, TraceError, load
 from kvscope.trace.merge import merge
 

@@ -14,7 +14,7 @@ from kvscope.engine.pipeline.logs import merge_logs, note_death
 from kvscope.engine.pipeline.ranks import RankError, Ranks
 from kvscope.engine.pipeline.worker import Failure
 from kvscope.engine.request import Request
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 from kvscope.trace import Trace
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from kvscope.engine.pipeline.peers import Peers
 from kvscope.engine.pipeline.section import read_section
 from kvscope.engine.request import Request
 from kvscope.log import events
-from kvscope.log.store import StrPath
+from kvscope.log.files import StrPath
 
 
 class Stage(Engine):
