@@ -27,5 +27,9 @@ _PAGE = """<!doctype html>
 """
 
 
-def render(trace: Trace, cursor: int, selection: Selection) -> bytes:
+def render(trace: Trace, cursor: int | None, selection: Selection) -> bytes:
+    """With no cursor, it opens at the first finding, or else at the end."""
+    if cursor is None:
+        first = next(iter(trace.findings), None)
+        cursor, selection = (first.index, first) if first else (-1, None)
     return _PAGE.format(view=trace_html(trace, cursor, selection, events=MOST_EVENTS)).encode()

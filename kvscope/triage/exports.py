@@ -30,8 +30,8 @@ class Shown(NamedTuple):
     """A trace, and the place in it that a reader should see first."""
 
     trace: Trace
-    cursor: int
-    selection: dict[str, Any] | Finding
+    cursor: int | None  # None leaves the choice to the page
+    selection: dict[str, Any]
 
 
 def export(
@@ -111,8 +111,7 @@ def _prepare(
         trace.ignore(*whole.ignored)
 
     if cursor is None and not selection:
-        first = next(iter(trace.findings), None)
-        return Shown(trace, first.index, first) if first else Shown(trace, -1, {})
+        return Shown(trace, None, {})
     cursor = min(max(moment(whole.log, cursor), start), stop - 1) + shift
     given = dict(_of_finding(whole, selection) if isinstance(selection, Finding) else selection or {})
     if given.get("finding") is not None:
@@ -122,10 +121,12 @@ def _prepare(
         given["events"] = [index + shift for index in given["events"] if start <= index < stop]
     if key is not None and given.get("node") is not None:
         given["node"] = Labeller(key).node_name(given["node"])
+    request = given.get("request")
     if (
         steps is not None
-        and not _declares(log, given.get("request"))
-        and _declares(whole.log, given.get("request"))
+        and request is not None
+        and not _declares(log, request)
+        and _declares(whole.log, request)
     ):
         given["request"] = given["position"] = None
     return Shown(trace, cursor, given)
@@ -138,7 +139,7 @@ def _ends(steps: object) -> tuple[Any, Any]:
     raise TypeError(f"steps are a first and a last, such as (10, 20) or (10, None), not {steps!r}")
 
 
-def _declares(log: EventLog, request: str | None) -> bool:
+def _declares(log: EventLog, request: str) -> bool:
     return any(isinstance(event, Request) and event.request == request for event in log)
 
 
