@@ -153,10 +153,20 @@ class Recording:
         live.announce(self)
 
     def unobserved(self, sentence: str) -> None:
-        """Add a sentence to the report's list of what was not observed."""
+        """Add a sentence to the report's list of what was not observed. It leaves the verdict as it is.
+
+        Exports keep the sentence, except for paths and what stands in double quotes.
+        """
+        self._say(ev.UNOBSERVED, sentence)
+
+    def incomplete(self, sentence: str) -> None:
+        """The same for a gap, such as a cache that is not followed. The run cannot be called clean."""
+        self._say(ev.INCOMPLETE, sentence)
+
+    def _say(self, what: str, sentence: str) -> None:
         if sentence not in self._said:
             self._said.add(sentence)
-            self.emit(ev.Note(ev.UNOBSERVED, sentence, public=True))
+            self.emit(ev.Note(what, sentence, public=True))
 
     def name(self, engine_id: str) -> str:
         """A name for a new request. Engines use an id again, and a log must not."""
@@ -232,7 +242,7 @@ class Recording:
             sentence = f"Recording stopped early ({cause}). Nothing after that was seen."
             for _ in range(2):
                 try:
-                    self.emit(ev.Note(ev.UNOBSERVED, sentence, public=True))
+                    self.emit(ev.Note(ev.INCOMPLETE, sentence, public=True))
                     self._recorder.flush()
                     break
                 except Exception as error:

@@ -100,7 +100,7 @@ def _in_foreground() -> bool:
 
 def join(files: Sequence[Path], path: Path) -> None:
     """The files stay until `path` holds them all."""
-    merge(files).save(path)
+    merge(files).save(path, force=True)
     for file in files:
         if file != path:
             file.unlink()

@@ -6,6 +6,7 @@ import sys
 from glob import escape
 from pathlib import Path
 
+from kvscope.log.reading import read_log
 from kvscope.log.store import EventLog
 from kvscope.trace.cutting import cut, span
 
@@ -82,4 +83,4 @@ def _trim(log: EventLog, draft: Path, stop: int, first: int) -> None:
 
 
 if __name__ == "__main__":
-    _trim(EventLog.open(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    _trim(read_log(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))

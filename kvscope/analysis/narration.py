@@ -104,7 +104,7 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             )
         case ev.Decide():
             return f"Rank {event.rank} decides {event.what} = {_value(event):.80} for group {event.group}."
-        case ev.Note(what=ev.UNOBSERVED, value=str(sentence)):
+        case ev.Note(what=ev.UNOBSERVED | ev.INCOMPLETE, value=str(sentence)):
             return f"Not observed: {sentence:.300}"
         case ev.Note():
             return f"The engine notes {event.what}: {_value(event):.160}."

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, TextIO, TypeAlias
 
-CLEAN, FINDINGS, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+CLEAN, FINDINGS, BAD_INPUT, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
@@ -26,6 +26,10 @@ def say(text: object, file: TextIO | None = None) -> None:
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. The exit status still gives the verdict.
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace an existing recording")
 
 
 def port(text: str) -> int:

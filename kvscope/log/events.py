@@ -15,6 +15,9 @@ CACHE = "cache"
 UNOBSERVED = "not observed"
 """The `what` of a note whose value is a sentence for the report: something that its source cannot see."""
 
+INCOMPLETE = "incomplete"
+"""The same for a gap: something that the source missed, so that the run cannot be called clean."""
+
 LOG_VERSION = 1
 
 # Analysis spends memory in proportion to these, so a short log must not be able to inflate them.

@@ -1,7 +1,9 @@
-"""Writing files so that an interrupt or a full disk spoils nothing."""
+"""Writing files so that no recording is replaced, and an interrupt or a full disk spoils nothing."""
 
 import os
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,30 +11,74 @@ from typing import IO
 
 StrPath = str | os.PathLike[str]
 
+_REPORT_SUFFIXES = (".html", ".htm", ".md", ".markdown", ".pftrace", ".perfetto", ".perfetto-trace")
+_RECORDING_STARTS = (b"\x89KVSCOPE", b"{")
 
-@contextmanager
-def replacing(path: StrPath) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+
+def refusal(path: StrPath) -> FileExistsError:
+    return FileExistsError(
+        f"{os.fspath(path)} exists, and may be a recording. "
+        "Choose another name, or replace it with --force (force=True in Python)"
+    )
+
+
+def check_target(path: StrPath, force: bool = False) -> None:
+    """Raise unless `path` may be written. Only an empty file, a page or a report is replaced unforced."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {os.fspath(path)}: it is not a regular file")
+    if target.exists() and not force:
+        with target.open("rb") as file:
+            head = file.read(8)
+        if head and (target.suffix.lower() not in _REPORT_SUFFIXES or head.startswith(_RECORDING_STARTS)):
+            raise refusal(path)
+
+
+@contextmanager
+def replacing(path: StrPath, force: bool = False) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    check_target(path, force)
+    target = Path(path).resolve()
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)  # a file that was kept private stays so
-        draft.replace(target)
+        with _removed_afterwards(draft):
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            check_target(path, force)  # a recording may have begun there meanwhile
+            if target.exists():
+                shutil.copymode(target, draft)  # a file that was kept private stays so
+            draft.replace(target)
     except OSError as error:
         if error.errno is None or error.filename not in (None, os.fspath(draft)):
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None  # users never saw the draft
+
+
+@contextmanager
+def _removed_afterwards(draft: Path) -> Iterator[None]:
+    """Also if SIGTERM or SIGHUP ends the process, which runs no `finally`."""
+
+    def remove_and_die(number: int, _frame: object) -> None:
+        draft.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    fatal = []
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        numbers = (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP"))
+        fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, remove_and_die)
+        yield
     finally:
         draft.unlink(missing_ok=True)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def write_at(file: IO[bytes], offset: int, data: bytes) -> None:

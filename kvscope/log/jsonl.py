@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_right
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import msgspec
@@ -25,6 +25,11 @@ _TOO_LONG = f"it is longer than {MAX_LINE_BYTES >> 20} MiB"
 def is_named(path: str | os.PathLike[str]) -> bool:
     """Whether a file of this name should be written as text."""
     return os.fspath(path).lower().endswith(".jsonl")
+
+
+def write(file: IO[bytes], batches: Iterable[list[Event]]) -> None:
+    """Write a whole log."""
+    file.writelines(map(encode, batches))
 
 
 class LineNumbers:

@@ -1,25 +1,23 @@
 """An append-only sequence of events that keeps only its newest chunk in memory."""
 
-import os
 import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
+from itertools import chain
 from tempfile import TemporaryFile
 from typing import IO, Self
 
 from kvscope.log import chunks, jsonl
 from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import Chunk, TraceError
-from kvscope.log.events import UNOBSERVED, Event, Note
+from kvscope.log.events import INCOMPLETE, UNOBSERVED, Event, Note
 from kvscope.log.files import StrPath, replacing, write_at
 from kvscope.log.validation import Validator
 
 CHUNK_EVENTS = 4096
 SPILL_BYTES = 1 << 22
-TEXT_RATIO = 8
-"""About how much larger a log is as text."""
 
 
 class EventLog:
@@ -38,31 +36,12 @@ class EventLog:
         self._sealed = 0
         self._end = len(chunks.HEADER)
         self._decoded: tuple[Chunk | None, list[Event]] = (None, [])
-        self._lines: jsonl.LineNumbers | None = None
+        self.lines: jsonl.LineNumbers | None = None
         self._lock = threading.RLock()  # Jupyter may serve a view from another thread
         self.notes: list[str] = []
-        """What a reader should know about this log, such as that its end was cut off."""
-
-    @classmethod
-    def open(cls, path: StrPath) -> Self:
-        """Read and validate a trace or an event log. It is copied, so it may change or go afterwards."""
-        log = cls()
-        try:
-            with open(path, "rb") as file:
-                if file.peek(1)[:1] == chunks.MAGIC[:1]:
-                    log._read_chunks(file)
-                else:
-                    # Its size as a trace file is known only for what has been read.
-                    guess = os.fstat(file.fileno()).st_size // TEXT_RATIO
-                    validator = Validator(Budget(lambda: max(guess, log.size)))
-                    log._lines = jsonl.read(file, validator, log._seal, log.notes)
-            if not len(log):
-                raise TraceError(
-                    "the file is cut off in its first event" if log.notes else "the file is empty"
-                )
-        except TraceError as error:
-            raise TraceError(f"{os.fspath(path)}: {error}") from None
-        return log
+        """Gaps that no event tells of, such as that the file was cut off. They make a check incomplete."""
+        self.remarks: list[str] = []
+        """Sentences for the report that leave the verdict as it is, such as which fields were ignored."""
 
     @classmethod
     def resume(cls, path: StrPath) -> Self:
@@ -119,21 +98,23 @@ class EventLog:
         """Write out the events in memory. A crash loses nothing before this point."""
         with self._lock:
             if self._tail:
-                self._seal(self._tail)
+                self.seal(self._tail)
             printed, size = self._printed
             if self._text and printed < self._sealed:  # all that it lacks, should an earlier try have failed
                 data = jsonl.encode(list(self.between(printed, self._sealed)))
                 write_at(self._text, size, data)
                 self._printed = (self._sealed, size + len(data))
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, force: bool = False) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file. `notes` become its last lines."""
-        with self._lock, replacing(path) as file:
-            tail = [*self._tail, *(Note(UNOBSERVED, sentence, public=True) for sentence in self.sentences)]
+        with self._lock, replacing(path, force) as file:
+            tail = [
+                *self._tail,
+                *(Note(INCOMPLETE, sentence, public=True) for sentence in self.sentences),
+                *(Note(UNOBSERVED, sentence, public=True) for sentence in self.remarks),
+            ]
             if jsonl.is_named(path):
-                for chunk in self._chunks:
-                    file.write(jsonl.encode(self._around(chunk.first)[1]))
-                file.write(jsonl.encode(tail))
+                jsonl.write(file, chain((self._around(chunk.first)[1] for chunk in self._chunks), [tail]))
             else:
                 file.write(chunks.HEADER)
                 file.writelines(map(self._frame, self._chunks))
@@ -171,7 +152,7 @@ class EventLog:
 
     def line(self, index: int) -> str | None:
         """Where an event stood, as "line 12", if the log was read from text."""
-        return None if self._lines is None else f"line {self._lines[index]}"
+        return None if self.lines is None else f"line {self.lines[index]}"
 
     def _create(self, path: StrPath | None) -> IO[bytes]:
         # "x": a recording must never replace an earlier one.
@@ -187,7 +168,7 @@ class EventLog:
             self._file = file
         write_at(self._file, offset, data)
 
-    def _read_chunks(self, file: IO[bytes]) -> None:
+    def read_chunks(self, file: IO[bytes]) -> None:
         self._file, size = BytesIO(), 0
         while data := file.read(SPILL_BYTES):
             self._store(size, data)
@@ -207,7 +188,7 @@ class EventLog:
         self._chunks.append(chunk)
         self._sealed, self._end = chunk.first + chunk.events, chunk.offset + chunk.size
 
-    def _seal(self, events: list[Event]) -> None:
+    def seal(self, events: list[Event]) -> None:
         """Store `events`, which are the tail or else follow an empty one."""
         added: list[Chunk] = []
         sealed, end = self._sealed, self._end

@@ -130,7 +130,13 @@ class _Head:
                     self._evict(event)
                 case ev.Finish():
                     self.finished[event.request] = event
-                case ev.Config() | ev.Pool() | ev.Vocab() | ev.Group() | ev.Note(what=ev.UNOBSERVED):
+                case (
+                    ev.Config()
+                    | ev.Pool()
+                    | ev.Vocab()
+                    | ev.Group()
+                    | ev.Note(what=ev.UNOBSERVED | ev.INCOMPLETE)
+                ):
                     self.standing.append(event)
 
     def _store(self, event: ev.Store) -> None:

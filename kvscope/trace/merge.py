@@ -12,9 +12,10 @@ from kvscope.log.chunks import TraceError
 from kvscope.log.events import Event
 from kvscope.log.files import StrPath
 from kvscope.log.store import EventLog
+from kvscope.trace.loading import load
 from kvscope.trace.renaming import Renamer, Shared
 from kvscope.trace.survey import Survey
-from kvscope.trace.trace import Trace, load
+from kvscope.trace.trace import Trace
 
 
 def merge(logs: Iterable[Trace | StrPath]) -> Trace:
@@ -56,6 +57,7 @@ def merge(logs: Iterable[Trace | StrPath]) -> Trace:
     merged.notes += [
         f"rank {rank.number}: {note}" for rank in ranks for note in rank.renamer.survey.log.notes
     ]
+    merged.remarks += dict.fromkeys(remark for survey in surveys for remark in survey.log.remarks)
     return Trace(merged)
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from kvscope.analysis.answers import Named, name_of
 from kvscope.analysis.checks import Checker, Finding, Report
 from kvscope.analysis.words import count
-from kvscope.kvevents import captures
 from kvscope.log.events import OPS, Event
 from kvscope.log.files import StrPath
 from kvscope.log.store import EventLog
@@ -65,10 +64,13 @@ class Trace:
         """One for each cause, earliest first, without those that are ignored."""
         return self.check().findings
 
-    def check(self, ignore: str | Iterable[str] = ()) -> Report:
-        """The findings so far, and what could not be checked. Only new events cost time."""
+    def check(self, ignore: str | Iterable[str] = (), *, require: str | Iterable[str] = ()) -> Report:
+        """The verdict so far, its findings, and what could not be checked. Only new events cost time.
+
+        It is incomplete unless all that `require` names was covered, such as "bytes,order".
+        """
         rules = [*self._ignored, *([ignore] if isinstance(ignore, str) else ignore)]
-        return self._checker.report().ignoring(rules)
+        return self._checker.report().ignoring(rules).requiring(require)
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -119,17 +121,9 @@ class Trace:
 
         return Charts(self.log)
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file.
 
-        An existing file is replaced only once the new one is whole.
+        An existing file is replaced only with `force`, and only once the new one is whole.
         """
-        self.log.save(path)
-
-
-def load(path: StrPath) -> Trace:
-    """Open a trace, an event log or a capture of KV events, whatever its name.
-
-    Bad input raises `TraceError`.
-    """
-    return Trace(captures.read(path) if captures.is_capture(path) else EventLog.open(path))
+        self.log.save(path, force)

@@ -44,6 +44,7 @@ def export(
     selection: dict[str, Any] | Finding | None = None,
     prompts: bool = False,
     key: Key = None,
+    force: bool = False,
 ) -> Path:
     """Write a view, an engine, a recording, a trace or a trace file to `path`, and return that.
 
@@ -63,11 +64,11 @@ def export(
         source = load(source)
     shown = _prepare(source, steps, cursor, selection, None if prompts else secret(key))
     if format == "trace":
-        shown.trace.save(path)
+        shown.trace.save(path, force=force)
     else:
         render: Callable[..., bytes] = import_module(f"kvscope.{_WRITERS[format]}").render
         data = render(*shown) if format == "html" else render(shown.trace)
-        with replacing(path) as file:
+        with replacing(path, force) as file:
             file.write(data)
     return Path(path)
 

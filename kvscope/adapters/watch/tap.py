@@ -18,7 +18,6 @@ from kvscope.adapters.watch.journal import Journal, Order
 from kvscope.adapters.watch.modes import Methods, Operators
 from kvscope.adapters.watch.operations import TO_HOST, Call, Schema, Touch, Work, schema_of, tensors_in
 from kvscope.adapters.watch.selections import Selection
-from kvscope.testing import UNDECLARED
 from kvscope.trace.source import caller
 
 __kvscope_plumbing__ = True
@@ -209,7 +208,7 @@ class Tap:
             pools = ", ".join(sorted({region.pool for regions in call.pools.values() for region in regions}))
             work, unseen = Work(at), pools
         title = f"operator {key}" if call.schema else f"Triton kernel {key.__name__}"
-        self.unobserved(f"The {title} ({at}) is given {unseen}. {UNDECLARED}")
+        self.unobserved(f"The {title} ({at}) is given {unseen}. Declare its slots with kvscope.watch.kernel.")
         self.carried.cargo.clear()
         return work
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 
 from msgspec.structs import replace
 
-from kvscope.analysis.checks.findings import Finding, merge
 from kvscope.analysis.checks.sites import Sites
 from kvscope.analysis.words import count, quoted
 from kvscope.log.budget import Budget
 from kvscope.log.events import Error
+from kvscope.log.findings import Finding, merge
 
 Roles = Sequence[tuple[str, int]]
 """Events by index, each with its part in a finding."""

@@ -26,5 +26,4 @@ class Checker:
             with uncollected(not state.events or stop - state.events > CHUNK_EVENTS):
                 state.advance(stop)
             self._state = state
-            findings = state.ledger.findings()
-            return Report(findings, coverage.not_observed(state), coverage.summary(state, len(findings)))
+            return coverage.report(state)

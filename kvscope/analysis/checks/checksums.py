@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from kvscope.analysis.checks.causes import Cause, Ledger
 from kvscope.analysis.checks.contents import lineage
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import Chain
 from kvscope.analysis.checks.phrases import content
 from kvscope.analysis.checks.shadows import Fact, Facts, Origin, Part, PoolShadow
@@ -15,6 +14,7 @@ from kvscope.analysis.checks.sites import who
 from kvscope.analysis.words import numbered
 from kvscope.log import digests as bits
 from kvscope.log.events import Digest, Name
+from kvscope.log.findings import Finding
 
 REMEMBERED_ACCESSES = 1 << 19
 """A `digest` line can name any of at least this many latest accesses that have an `id`."""

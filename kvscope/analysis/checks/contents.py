@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import UNKNOWN, Chain, Future, Label, Moved, Pending, differ, settle
 from kvscope.analysis.checks.phrases import content, held, holders
 from kvscope.analysis.checks.rereads import Misread
@@ -13,6 +12,7 @@ from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
 from kvscope.analysis.checks.sites import who
 from kvscope.analysis.identities import differing_fields
 from kvscope.analysis.words import listing, numbered, positions, quoted
+from kvscope.log.findings import Finding
 
 _VERDICT_BYTES = 1024
 
@@ -58,6 +58,8 @@ class Contents:
         self.ledger = ledger
         self.undecided: dict[Slots, Label | None] = {}
         """Verdicts that await a token. A read's has the label that it wants."""
+        self.unchecked: dict[tuple[Chain, int], int] = {}
+        """How many slots of unknown origin a request read, by the first position of their block."""
         self.latest: list[Misread] = []
         """What has been filed since a caller last emptied this."""
         self._misreads: dict[Hashable, Cause] = {}
@@ -83,9 +85,12 @@ class Contents:
         labels, shift = shadow.labels, start - low
         failed: list[int] = []
         wrong: dict[Hashable, list[int]] = {}  # offsets that one sentence can describe
-        blamable = block.blames or chain.lost
+        blamable, unknown = block.blames or chain.lost, 0
         for offset, label in enumerate(wanted, low):
-            if labels[offset] == label or labels[offset] is UNKNOWN:
+            if labels[offset] == label:
+                continue
+            if labels[offset] is UNKNOWN:
+                unknown += 1
                 continue
             fact = shadow.facts[offset]
             if fact is None or (type(label) is int and type(labels[offset]) is int):
@@ -104,6 +109,8 @@ class Contents:
             else:
                 slots = self._defer(Slots(index, chain, block, shadow, [offset], shift), label)
                 self._when_differs(slots, label, partial(self._foreign, slots))
+        if unknown:
+            self.unchecked[chain, shift] = max(unknown, self.unchecked.get((chain, shift), 0))
         for offsets in wrong.values():
             slots = Slots(index, chain, block, shadow, offsets, shift)
             if slots.fact is None:

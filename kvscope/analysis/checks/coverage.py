@@ -1,12 +1,45 @@
-"""How much was checked, and what this log gave no means to check."""
+"""How much was checked, what this log gave no means to check, and the gaps that forbid calling it clean."""
 
 from collections.abc import Iterator
 
+from kvscope.analysis.checks.report import Report
 from kvscope.analysis.checks.state import State
 from kvscope.analysis.words import count, listing, quoted
 
 
-def summary(state: State, findings: int) -> dict[str, int]:
+def report(state: State) -> Report:
+    findings, missed = state.ledger.findings(), list(dict.fromkeys(_gaps(state)))
+    summary = _summary(state, len(findings))
+    return Report(findings, [*missed, *_caveats(state)], summary, gaps=missed, covered=_covered(state))
+
+
+def _gaps(state: State) -> Iterator[str]:
+    yield from state.log.sentences
+    if state.errors:
+        yield f"The engine raised {quoted(state.errors[0], 200)}."
+    yield from state.gaps
+    if state.skipped:
+        yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
+    if not (state.accesses.reads or state.accesses.writes or state.copies.copies):
+        yield "No read, write or copy was seen."
+
+
+def _covered(state: State) -> list[str]:
+    accesses = state.accesses
+    seen = not accesses.inferred and (accesses.reads or accesses.writes or state.copies.copies)
+    aspects = {
+        "contents": state.chains and accesses.reads and not accesses.contents.unchecked,
+        "order": seen and accesses.races.streams,
+        "bytes": accesses.checksums.compared,
+        "layouts": accesses.layouts.declared and not accesses.layouts.unanswered,
+        "leaks": state.ended,
+        "ranks": any(len(votes.taken) > 1 for votes in state.decisions.groups.values()),
+        "workers": seen,
+    }
+    return [aspect for aspect, checked in aspects.items() if checked]
+
+
+def _summary(state: State, findings: int) -> dict[str, int]:
     accesses = state.accesses
     return {
         "events": state.events,
@@ -16,6 +49,8 @@ def summary(state: State, findings: int) -> dict[str, int]:
         "copies": state.copies.copies,
         "slots_checked": accesses.slots,
         "digests_compared": accesses.checksums.compared,
+        "inferred": accesses.inferred,
+        "unchecked_hit_tokens": sum(accesses.contents.unchecked.values()),
         "decisions": state.decisions.decisions,
         "adopted_blocks": state.owners.adopted,
         "blocks_stored": state.evictions.stored,
@@ -26,22 +61,18 @@ def summary(state: State, findings: int) -> dict[str, int]:
     }
 
 
-def not_observed(state: State) -> list[str]:
+def _caveats(state: State) -> list[str]:
     if state.unobserved and state.pools and not any(pool.event.numbered for pool in state.pools.values()):
         return list(_log(state))  # a stream of KV events, whose own notes say what it lacks
     return [*_log(state), *_leaks(state), *_accesses(state), *_digests(state), *_decisions(state)]
 
 
 def _log(state: State) -> Iterator[str]:
-    yield from state.log.sentences
+    yield from state.log.remarks
     yield from state.unobserved
     if state.was_cut:
         found = f" They gave findings: {listing(sorted(state.cut_findings))}." if state.cut_findings else ""
         yield f"Earlier steps were cut, so a race with an access in them could not show.{found}"
-    if state.errors:
-        yield f"The engine raised {quoted(state.errors[0], 200)}; an error is not a finding by itself."
-    if state.skipped:
-        yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
 
 
 def _leaks(state: State) -> Iterator[str]:

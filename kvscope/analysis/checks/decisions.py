@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.drift import find_lead
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.identities import canonical
 from kvscope.analysis.words import count, quoted
 from kvscope.log.events import Cut, Decide, Group
+from kvscope.log.findings import Finding
 
 
 class Votes:

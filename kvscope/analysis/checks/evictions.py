@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from functools import partial
 
 from kvscope.analysis.checks.causes import Ledger
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.shadows import Block, PoolShadow
 from kvscope.analysis.words import count, numbered, quoted
 from kvscope.log.events import CACHE, Evict, Name, Store
+from kvscope.log.findings import Finding
 
 
 class Evictions:

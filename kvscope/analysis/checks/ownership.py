@@ -3,7 +3,6 @@
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.labels import UNKNOWN, UNWRITTEN, Chain
 from kvscope.analysis.checks.phrases import holders
 from kvscope.analysis.checks.rereads import disturb
@@ -12,6 +11,7 @@ from kvscope.analysis.checks.shapes import outside
 from kvscope.analysis.checks.sites import who
 from kvscope.analysis.words import count, numbered, quoted
 from kvscope.log.events import CACHE, Adopt, Alloc, Hold, Ownership, Release
+from kvscope.log.findings import Finding
 
 
 class Owners:

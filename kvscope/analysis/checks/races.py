@@ -4,13 +4,13 @@ from collections.abc import Hashable
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.phrases import held
 from kvscope.analysis.checks.shadows import Block, PoolShadow, Shadow, Stamps, suspect
 from kvscope.analysis.checks.sites import actor
 from kvscope.analysis.ordering import Clock, Ordering, lane_of
 from kvscope.analysis.words import quoted
 from kvscope.log.events import Access, Copy, Record, Sync, Wait
+from kvscope.log.findings import Finding
 
 
 def stamp(stamps: Stamps, lane: str, index: int, low: int, high: int, pool: PoolShadow) -> None:

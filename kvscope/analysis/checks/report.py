@@ -1,12 +1,25 @@
-"""What a check returns, and how known findings are set aside."""
+"""What a check returns: the verdict, the findings and what was covered. Known findings can be set aside."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from kvscope.analysis.checks.findings import KINDS, Finding, merge, split
-from kvscope.analysis.words import count
+from kvscope.analysis.words import count, listing
+from kvscope.log.findings import KINDS, Finding, merge, split
+from kvscope.log.validation import unknown
+
+ASPECTS = {
+    "contents": "what every slot that a request read stands for",
+    "order": "the order of streams",
+    "bytes": "digests of the bytes",
+    "layouts": "the layouts that kernels assume",
+    "leaks": "leaks at the end",
+    "ranks": "the decisions of several ranks",
+    "workers": "what the workers did",
+}
+"""What a check can cover, and what `require` can demand."""
 
 
 class Rule(NamedTuple):
@@ -38,6 +51,31 @@ class Report(Struct, frozen=True):
     not_observed: list[str]
     summary: dict[str, int]
     ignored: list[Finding] = []
+    gaps: list[str] = []
+    """Why the run cannot be called clean, even with no finding. They also lead `not_observed`."""
+    covered: list[str] = []
+    """Which of `ASPECTS` were checked."""
+
+    @property
+    def verdict(self) -> str:
+        """ "findings", "incomplete" or "clean". Every interface shows this one."""
+        if self.findings:
+            return "findings"
+        return "incomplete" if self.gaps else "clean"
+
+    @property
+    def headline(self) -> str:
+        """The verdict and what it rests on, in one line."""
+        parts = []
+        if self.findings:
+            kinds = dict.fromkeys(finding.kind for finding in self.findings)
+            parts.append(f"{len(self.findings):,} ({listing(kinds)})")
+        if self.gaps:
+            parts.append(self._first_gap())
+        parts += self._coverage()
+        if self.ignored:
+            parts.append(f"{count(len(self.ignored), 'finding')} ignored")
+        return f"{self.verdict}: {'; '.join(parts)}"
 
     def ignoring(self, rules: str | Iterable[str]) -> "Report":
         """Move findings that match "kind", "kind@file" or "kind@file:line" to `ignored`, in a new report."""
@@ -46,10 +84,22 @@ class Report(Struct, frozen=True):
         findings = _sift(self.findings, parsed, ignored)
         ignored.sort(key=lambda finding: finding.index)
         summary = self.summary | {"findings": len(findings), "ignored": len(ignored)}
-        return Report(findings, self.not_observed, summary, ignored)
+        return replace(self, findings=findings, summary=summary, ignored=ignored)
+
+    def requiring(self, aspects: str | Iterable[str]) -> "Report":
+        """A new report, which is not clean unless these were covered: "bytes,order" or a list."""
+        missing = [aspect for aspect in parse_aspects(aspects) if aspect not in self.covered]
+        if not missing:
+            return self
+        gap = f"Required, and not covered: {', '.join(missing)}."
+        return replace(self, gaps=[*self.gaps, gap], not_observed=[gap, *self.not_observed])
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "verdict": self.verdict,
+            "headline": self.headline,
+            "gaps": list(self.gaps),
+            "covered": list(self.covered),
             "findings": [finding.to_dict() for finding in self.findings],
             "summary": dict(self.summary),
             "not_observed": list(self.not_observed),
@@ -57,22 +107,44 @@ class Report(Struct, frozen=True):
         }
 
     def __repr__(self) -> str:
-        return (
-            f"<Report: {self._verdict()}; {count(len(self.not_observed), 'note')} on what was not observed>"
-        )
+        return f"<Report {self.headline}>"
 
     def __str__(self) -> str:
-        lines = [f"{self._verdict().capitalize()}."]
-        if self.ignored:
-            lines += ["Ignored:", *(f"  {str(finding).splitlines()[0]}" for finding in self.ignored)]
-        if self.not_observed:
-            lines += ["Not observed:", *(f"  {sentence}" for sentence in self.not_observed)]
-        return "\n\n".join([*map(str, self.findings), "\n".join(lines)])
+        lists = {
+            "Ignored": [str(finding).splitlines()[0] for finding in self.ignored],
+            "Incomplete": self.gaps,
+            "Not observed": [sentence for sentence in self.not_observed if sentence not in self.gaps],
+        }
+        sections = ["\n  ".join([f"{title}:", *lines]) for title, lines in lists.items() if lines]
+        return "\n\n".join([self.headline, *map(str, self.findings), *sections])
 
-    def _verdict(self) -> str:
-        found = count(len(self.findings), "finding") if self.findings else "no findings"
-        ignored = f", and {len(self.ignored):,} ignored," if self.ignored else ""
-        return f"{found}{ignored} in {count(self.summary['events'], 'event')}"
+    def _first_gap(self) -> str:
+        gap = self.gaps[0].split(". ")[0].splitlines()[0].rstrip(".")
+        if gap[1:2].islower() or gap.startswith("A "):  # and not a name such as SGLang
+            gap = gap[0].lower() + gap[1:]
+        return gap if len(self.gaps) == 1 else f"{gap} (and {count(len(self.gaps) - 1, 'more gap')})"
+
+    def _coverage(self) -> list[str]:
+        summary, parts = self.summary, []
+        seen = [aspect for aspect in self.covered if aspect != "workers"]
+        if summary["inferred"]:
+            parts.append("scheduler only; workers not seen")
+        elif summary["reads"] or summary["writes"] or summary["copies"]:
+            parts.append(f"checked {listing(['bounds', *seen], len(ASPECTS))}")
+            if unseen := [aspect for aspect in ("contents", "order", "bytes", "leaks") if aspect not in seen]:
+                parts.append(f"{listing(unseen)} not covered")
+        if unchecked := summary["unchecked_hit_tokens"]:
+            parts.append(f"unchecked hits on {count(unchecked, 'token')} of unknown origin")
+        return parts
+
+
+def parse_aspects(aspects: str | Iterable[str]) -> list[str]:
+    given = [aspects] if isinstance(aspects, str) else aspects
+    names = [name.strip() for text in given for name in text.split(",")]
+    for name in names:
+        if name not in ASPECTS:
+            raise ValueError(f"{unknown('requirement', name, ASPECTS)}; choose from {', '.join(ASPECTS)}")
+    return list(dict.fromkeys(names))
 
 
 def _sift(findings: list[Finding], rules: list[Rule], ignored: list[Finding]) -> list[Finding]:

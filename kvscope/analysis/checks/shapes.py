@@ -3,10 +3,10 @@
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger
-from kvscope.analysis.checks.findings import Finding
 from kvscope.analysis.checks.shadows import PoolShadow
 from kvscope.analysis.words import count
 from kvscope.layouts import Layout
+from kvscope.log.findings import Finding
 
 Role = tuple[str, int]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from kvscope.analysis.checks.findings import Site
 from kvscope.analysis.words import numbered, positions, quoted
 from kvscope.log.events import Access, Copy, Decide, Event, Evict, Note, Ownership, Read
+from kvscope.log.findings import Site
 from kvscope.log.store import CHUNK_EVENTS, EventLog
 
 

@@ -33,6 +33,7 @@ class State:
         self.sources: set[str] = set()
         self.errors: list[str] = []
         self.unobserved: dict[str, None] = {}  # what the source says that it cannot see
+        self.gaps: dict[str, None] = {}  # and what it says that it missed
         self.was_cut = False
         self.cut_findings: set[str] = set()
         self.pools: dict[str, PoolShadow] = Declared()
@@ -118,6 +119,8 @@ class State:
     def _note(self, index: int, event: ev.Note) -> None:
         if event.what == ev.UNOBSERVED:
             self.unobserved[str(event.value)] = None
+        elif event.what == ev.INCOMPLETE:
+            self.gaps[str(event.value)] = None
 
     def _cut(self, index: int, event: ev.Cut) -> None:
         self.was_cut = True

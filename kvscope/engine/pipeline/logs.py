@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvscope.log import events
 from kvscope.log.files import StrPath
+from kvscope.log.reading import read_log
 from kvscope.log.store import EventLog
 from kvscope.trace import Trace, TraceError, load
 from kvscope.trace.merge import merge
@@ -55,9 +56,9 @@ class RankLog:
 def note_death(folder: StrPath, rank: int, message: str) -> None:
     """Add the error that a dead rank could not record."""
     with suppress(FileNotFoundError, TraceError):  # it died before its first event
-        log = EventLog.open(log_path(folder, rank))
+        log = read_log(log_path(folder, rank))
         _append_crash(log, rank, message)
-        log.save(log_path(folder, rank))
+        log.save(log_path(folder, rank), force=True)
 
 
 def merge_logs(folder: StrPath, stages: int) -> Trace:

@@ -5,8 +5,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kvscope.analysis.words import listing
-
 KINDS = (
     "race",
     "foreign-read",
@@ -66,8 +64,9 @@ class Finding(Struct, kw_only=True):
         lines = [*self._table(), *self.details]
         shown = self._places()
         others = dict.fromkeys(place for other in self.elsewhere for place in other._places())
-        if also := listing((place for place in others if place not in shown), most=8):
-            lines.append(f"The repeats also involve {also}.")
+        if also := [place for place in others if place not in shown]:
+            more = f" and {len(also) - 8:,} more" if len(also) > 8 else ""
+            lines.append(f"The repeats also involve {', '.join(also[:8])}{more}.")
         if self.consequences:
             lines += ["Follows from it:", *(f"  {finding._headline()}" for finding in self.consequences)]
         return "\n  ".join([self._headline(), *lines])
