@@ -29,6 +29,11 @@ class Fit:
     def source(self) -> str:
         return CATALOG[self.name].source
 
+    @property
+    def has_indexer_rows(self) -> bool:
+        """Whether it takes the sparse-attention indexer's rows for MLA's."""
+        return "MLA" in self.name and ITEMSIZES[self.dtype] == 1 and self.sizes.get("head_dim") == 132
+
     def layout(self, **sizes: int) -> Layout:
         """The whole layout, given the sizes that the tensor leaves open. One layer's tensor is one layer."""
         equations = [((name,), size) for name, size in self.sizes.items()] + list(self.products.items())
@@ -55,6 +60,8 @@ class Identification:
     dtype: str
     fits: tuple[Fit, ...]
     near: tuple[str, ...] = ()  # if none fits, the layouts that have this shape with other strides
+    unlikely: tuple[Fit, ...] = ()  # readings that fit too, but only by a coincidence
+    in_bytes: bool = False  # the strides fit only as bytes, which is how NumPy counts them
 
     @property
     def names(self) -> list[str]:
@@ -72,15 +79,19 @@ class Identification:
 
     def __getitem__(self, key: int | str) -> Fit:
         """A fit by its place in the list, or the first of that name."""
-        if isinstance(key, str) and key not in self.names:
-            raise KeyError(f"{key!r} does not fit; those that do: {', '.join(self.names) or 'none'}")
-        return self.fits[key] if isinstance(key, int) else next(f for f in self.fits if f.name == key)
+        if isinstance(key, int):
+            return self.fits[key]
+        for fit in (*self.fits, *self.unlikely):
+            if fit.name == key:
+                return fit
+        raise KeyError(f"{key!r} does not fit; those that do: {', '.join(self.names) or 'none'}")
 
     def __repr__(self) -> str:
         strides = "any strides" if self.strides is None else f"strides {self.strides}"
-        subject = f"{self.dtype} of shape {self.shape} and {strides}"
+        subject = f"{self.dtype} of shape {self.shape} and {strides}{' in bytes' if self.in_bytes else ''}"
         if not self.fits:
             hint = f" With other strides it would be {', '.join(self.near)}; is it padded or a slice?"
+            hint += " Strides are read in elements, as torch counts them, or else in bytes, as NumPy does."
             return f"No known layout fits {subject}.{hint if self.near else ''}"
         rows = [(fit.name, f"({', '.join(fit.view.split())})", fit._sizes(), fit.source) for fit in self.fits]
         verdict = f"Ambiguous: {len(rows)} readings fit" if self.ambiguous else "One layout fits"
@@ -88,6 +99,16 @@ class Identification:
         if self.ambiguous:
             lines.append(
                 "Known sizes, such as block_size= and heads=, narrow this; the engine's version settles it."
+            )
+        if others := dict.fromkeys(fit.name for fit in self.unlikely if fit.name not in self.names):
+            lines.append(
+                "Only with one layer, one block or as many heads as layers, it could also be "
+                f"{', '.join(others)}. If so, give that size."
+            )
+        if any(fit.has_indexer_rows for fit in self.fits):
+            lines.append(
+                "Rows of 132 bytes are those of the sparse-attention indexer, and not MLA's: 128 values and "
+                "a float32 scale. Was the indexer's pool taken for the KV pool?"
             )
         lines += [f"Unchecked for {n}: {CATALOG[n].unchecked}." for n in self.names if CATALOG[n].unchecked]
         return "\n".join(lines)
@@ -101,10 +122,10 @@ def identify(
     dtype: Any = None,
     **sizes: int,
 ) -> Identification:
-    """All the layouts that fit a torch tensor, a numpy array, or a shape, a dtype and strides in elements.
+    """All the layouts that fit a torch tensor, a numpy array, or a shape, a dtype and strides.
 
     The tensor may be a whole pool, one layer, or its keys or values. `sizes` are any that you know, by the
-    names that `named_layout` takes. No value is read.
+    names that `named_layout` takes. Strides count elements or, if nothing fits so, bytes. No value is read.
     """
     if tensor is not None:
         if (shape, strides, dtype) != (None, None, None):
@@ -121,9 +142,26 @@ def identify(
             positive("each stride", s) if n > 1 else s for n, s in zip(shape, strides, strict=True)
         )
     dtype, known = dtype_name(dtype), _known(sizes)
-    fits = tuple(_fits(shape, strides, dtype, known))
+    fits, in_bytes = tuple(_fits(shape, strides, dtype, known)), False
+    if not fits and strides and tensor is None:
+        in_elements = [Fraction(stride, ITEMSIZES[dtype]) for stride in strides]
+        fits = tuple(_fits(shape, in_elements, dtype, known))
+        in_bytes = bool(fits)
     near = () if fits else tuple(dict.fromkeys(fit.name for fit in _fits(shape, None, dtype, known)))
-    return Identification(shape, strides, dtype, fits, near)
+    likely = tuple(fit for fit in fits if not _is_coincidence(fit, known)) or fits
+    unlikely = tuple(fit for fit in fits if fit not in likely)
+    return Identification(shape, strides, dtype, likely, near, unlikely, in_bytes)
+
+
+def _is_coincidence(fit: Fit, known: dict[str, int]) -> bool:
+    """Whether it needs a size that was not given, and that a real pool would hardly have."""
+    guessed = {name: size for name, size in fit.sizes.items() if name not in known}
+    if guessed.get("blocks") == 1:
+        return True
+    if "L" in fit.view:
+        return False
+    # A cross-layer pool of one layer is just a layer. And the axis that has the layers' size is the layers.
+    return guessed.get("layers") == 1 or guessed.get("heads", 0) == known.get("layers") != 1
 
 
 def _metadata(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...], Any]:
@@ -144,7 +182,7 @@ def _known(sizes: dict[str, int]) -> dict[str, int]:
 
 
 def _fits(
-    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str, known: dict[str, int]
+    shape: tuple[int, ...], strides: Sequence[int | Fraction] | None, dtype: str, known: dict[str, int]
 ) -> Iterator[Fit]:
     itemsize = ITEMSIZES[dtype]
     for name, family in CATALOG.items():
@@ -154,7 +192,10 @@ def _fits(
             axes = [axis.split("*") for axis in view.split()]
             if len(axes) != len(shape):
                 continue
-            facts = [*zip(axes, shape, strict=True), *_told(family, known)]
+            facts: list[tuple[list[str], int | Fraction]] = [
+                *zip(axes, shape, strict=True),
+                *_told(family, known),
+            ]
             for at, (axis, size, stride) in enumerate(zip(axes, shape, strides or (), strict=False)):
                 if size > 1 and axis != ["1"]:
                     inner = order[order.index(axis[-1]) + 1 :] if order else list(chain(*axes[at + 1 :]))
@@ -183,7 +224,7 @@ def _told(family: Family, known: dict[str, int]) -> Iterator[tuple[list[str], in
             yield ["G", "g"] if "G" in letters else [], known[name]
 
 
-def _equation(symbols: list[str], value: int, itemsize: int) -> Equation:
+def _equation(symbols: list[str], value: int | Fraction, itemsize: int) -> Equation:
     names, rest = set(), Fraction(value)
     for symbol in symbols:
         if symbol[0].isdigit():

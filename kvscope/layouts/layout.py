@@ -1,10 +1,12 @@
 """A layout: the map between an element's logical index and its byte offset."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 AXES = ("layer", "kv", "block", "token", "head", "dim")
 """A pool's logical axes. `kv` is 0 for keys and 1 for values; `token` counts within a block."""
@@ -22,7 +24,7 @@ class Axis(Struct, frozen=True, omit_defaults=True):
 
 
 class Layout(Struct, frozen=True):
-    """Named axes in memory order, outermost first.
+    """Named axes, given in any order. `axes` has them in memory order, outermost first.
 
     A name that repeats is one logical axis split into digits, the most significant first. Where keys and
     values differ, the axes that they share come first and then each part's own, in the order of `kv`.
@@ -32,6 +34,12 @@ class Layout(Struct, frozen=True):
     dtype: str
     itemsize: _Positive
     axes: tuple[Axis, ...]
+
+    def __post_init__(self) -> None:
+        ordered: list[Axis] = []
+        for part in dict.fromkeys((None, *self.parts)):
+            ordered += _in_memory_order([axis for axis in self.axes if axis.part == part])
+        force_setattr(self, "axes", tuple(ordered))
 
     @property
     def parts(self) -> tuple[str | None, ...]:
@@ -108,12 +116,13 @@ class Layout(Struct, frozen=True):
     def index(self, offset: int) -> dict[str, int]:
         """The element that holds the byte at `offset`."""
         for kv in range(len(self.parts)):
+            axes, rest, digits = self.axes_of(kv), offset, {}
+            for axis in sorted(axes, key=_outermost_first):
+                digits[axis] = max(min(rest // axis.stride, axis.size - 1), 0)
+                rest -= digits[axis] * axis.stride
             index: dict[str, int] = {}
-            rest = offset
-            for axis in self.axes_of(kv):
-                digit = max(min(rest // axis.stride, axis.size - 1), 0)
-                rest -= digit * axis.stride
-                index[axis.name] = index.get(axis.name, 0) * axis.size + digit
+            for axis in axes:
+                index[axis.name] = index.get(axis.name, 0) * axis.size + digits[axis]
             if 0 <= rest < self.itemsize and (len(self.parts) == 1 or index.get("kv") == kv):
                 return index
         raise IndexError(f"byte {offset} belongs to no element of this {self.nbytes}-byte pool")
@@ -124,6 +133,18 @@ class Layout(Struct, frozen=True):
             axes = (f"{axis.name} {axis.size} x {axis.stride} B" for axis in self.axes if axis.part == part)
             groups.append((f"{part}: " if part else "") + ", ".join(axes))
         return f"{self.name}, {self.dtype} ({'; '.join(groups)})"
+
+
+def _outermost_first(axis: Axis) -> tuple[int, bool]:
+    return -axis.stride, axis.size == 1
+
+
+def _in_memory_order(axes: list[Axis]) -> list[Axis]:
+    """The digits of a split axis keep their own order, since that says what each is worth."""
+    digits: dict[str, deque[Axis]] = {}
+    for axis in axes:
+        digits.setdefault(axis.name, deque()).append(axis)
+    return [digits[axis.name].popleft() for axis in sorted(axes, key=_outermost_first)]
 
 
 def _reach(axes: Iterable[Axis]) -> int:

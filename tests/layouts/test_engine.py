@@ -55,7 +55,7 @@ def test_values_and_byte_counts_do_not_depend_on_the_layout(checkpoint, device, 
             engine.step()
             values.append(engine.values(request.name).to_dataarray().values)
             engine.run()
-        engine.trace.save(tmp_path / "run.kvtrace")
+        engine.trace.save(tmp_path / "run.kvtrace", force=True)
         moved.add(kvscope.load(tmp_path / "run.kvtrace").to_xarray().transfer_bytes.sum().item())
     assert len(moved) == 1
     assert moved.pop() > 0

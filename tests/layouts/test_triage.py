@@ -129,3 +129,35 @@ print(comparison, comparison._repr_html_(), kvscope.layouts.overflow(layout))
 sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False, capture_output=True).returncode == 0
+
+
+def test_the_keys_of_one_layer_are_not_taken_for_a_pool_of_one_layer():
+    pasted = {"shape": (1233, 64, 4, 256), "strides": (131072, 1024, 256, 1), "dtype": "float16"}
+    found = identify(**pasted, block_size=64, heads=4)
+    assert found.names == ["block-NHD"]
+    assert "could also be cross-NHD" in repr(found)
+    assert found["cross-NHD"].sizes["layers"] == 1
+    assert "cross-NHD" in identify(**pasted, layers=1).names
+
+
+@pytest.mark.parametrize("known", [{}, {"heads": 1}])
+def test_a_chunk_of_the_indexers_rows_is_recognised(known):
+    found = identify(shape=(1, 78, 256, 132), dtype="uint8", layers=78, block_size=256, **known)
+    assert [(fit.name, fit.view) for fit in found] == [("KV_MLA_FMT", "1 L N D")]
+    assert "sparse-attention indexer" in repr(found)
+
+
+def test_the_layers_are_not_taken_for_heads_too_unless_that_is_said():
+    pasted = {"shape": (9, 32, 16, 128), "dtype": "float16", "layers": 32}
+    assert not any(fit.sizes.get("heads") == 32 for fit in identify(**pasted))
+    assert "sglang-HND" in repr(identify(**pasted))
+    assert "sglang-HND" in identify(**pasted, heads=32).names
+
+
+def test_strides_in_bytes_are_read_or_the_units_are_named():
+    array = np.zeros((2, 9, 8, 16, 64), np.float16).transpose(0, 1, 3, 2, 4)
+    found = identify(shape=array.shape, strides=array.strides, dtype=array.dtype)
+    assert found.fits == identify(array).fits != ()
+    assert "in bytes" in repr(found)
+    assert "in bytes" not in repr(identify(array))
+    assert "in elements" in repr(identify(shape=(2, 9, 16, 8, 64), strides=(7, 5, 3, 2, 1), dtype="float16"))

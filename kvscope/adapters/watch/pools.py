@@ -29,7 +29,8 @@ def describe(
     name: str, given: Any, layout: Any, host: bool, sink: Sequence[int], sizes: dict[str, int]
 ) -> Pool:
     """`given` is a tensor, a list with one a layer, a (K, V) pair of either, or a list of such pairs."""
-    tensors = list(_tensors(given))
+    # Aliases, so that it shows if the program lets go of a pool, or points it at other memory.
+    tensors = [(layer, half, tensor.detach()) for layer, half, tensor in _tensors(given)]
     if not tensors:
         raise ValueError("it has no tensors")
     layered = isinstance(given, list) or (isinstance(given, tuple) and isinstance(given[0], list))
@@ -134,7 +135,7 @@ def _named(tensor: torch.Tensor, text: str) -> list[Axis]:
 def _fitted(tensor: torch.Tensor, name: str, half: int | None, sizes: dict[str, Any]) -> tuple[Layout, bool]:
     """A named layout with this tensor's sizes, and whether the tensor holds only keys or only values."""
     found = identify(tensor, **{size: value for size, value in sizes.items() if size != "layers"})
-    fits = [fit for fit in found if fit.name == name]
+    fits = [fit for fit in (*found, *found.unlikely) if fit.name == name]
     whole = [fit for fit in fits if "2" in fit.view.replace("*", " ").split()]
     if half is None:
         fits = whole or fits
@@ -182,5 +183,5 @@ def _shown(layout: Any, tensor: torch.Tensor | None) -> Layout | str | None:
         return None
     if isinstance(layout, Layout) or tensor is None or "block" not in layout.split():
         return layout
-    axes = sorted((axis for axis in _named(tensor, layout) if axis.stride), key=lambda axis: -axis.stride)
+    axes = (axis for axis in _named(tensor, layout) if axis.stride)
     return Layout(layout, str(tensor.dtype).removeprefix("torch."), tensor.element_size(), tuple(axes))
