@@ -208,7 +208,7 @@ def test_a_graph_is_recorded_at_each_replay(gpu):
         old.replay()
         replay_twice(w, pool, capture)
     check_replays(w)
-    assert any("captured outside the block" in note for note in w.trace.check().not_observed)
+    assert any("captured outside the block" in gap for gap in w.trace.check().gaps)
 
 
 def test_a_verb_cannot_read_a_gpu_tensor_in_a_capture(gpu):

@@ -143,9 +143,9 @@ def test_an_undeclared_kernel_is_named(device, jit):
         kernel[(1,)](rows, torch.zeros_like(pool), slots, WIDTH=8)
         assert not any("store" in note for note in w.trace.check().not_observed)
         true_race(w, kernel, pool, rows, slots)
-    assert any("Triton kernel store (test_kernels.py:" in note for note in w.trace.check().not_observed)
+    assert any('Triton kernel "store" (test_kernels.py:' in gap for gap in w.trace.check().gaps)
     assert not list(w.trace.events("write", "copy"))
-    with pytest.warns(UserWarning, match="did not check a kernel. The Triton kernel store"):
+    with pytest.raises(AssertionError, match=r'^incomplete: the Triton kernel "store"'):
         kvscope.testing.assert_clean(w)
 
 
@@ -202,5 +202,5 @@ def test_custom_operators():
         torch.ops.watched.put(pool, torch.tensor([5]), 1)
         torch.ops.watched.negate(pool[0, :2])
     assert [(e.slots, e.layers) for _, e in w.trace.events("write")] == [([5], [1]), ([0, 1], [0])]
-    assert any("operator watched.put" in note for note in w.trace.check().not_observed)
+    assert any('operator "watched.put"' in gap for gap in w.trace.check().gaps)
     assert pool.sum((1, 2)).tolist() == [-3, 3]

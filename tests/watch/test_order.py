@@ -285,8 +285,8 @@ def test_other_threads_and_raw_memory_are_declared_unseen():
     assert pool[:, 0].all()
     notes = " ".join(w.trace.check().not_observed)
     assert "not other threads" in notes
-    assert f"At {line}, `numpy` hands out the memory of kv" in notes
-    with pytest.raises(AssertionError, match="observed no read, write or copy"):
+    assert f'At {line}, `numpy` hands out the memory of "kv"' in notes
+    with pytest.raises(AssertionError, match="No read, write or copy was seen"):
         assert_clean(w)
 
 
@@ -307,7 +307,7 @@ def test_a_fault_of_ours_stops_the_recording_and_not_the_program(monkeypatch):
         monkeypatch.setattr("kvscope.adapters.watch.operations.plan", None)
         pool[:, 1] = 1
     assert pool[:, :2].all()
-    with pytest.raises(AssertionError, match="broke off"):
+    with pytest.raises(AssertionError, match=r"^incomplete: recording stopped early"):
         assert_clean(w)
 
 

@@ -93,7 +93,9 @@ def test_a_buffer_of_the_users_is_not_followed():
 
 @pytest.mark.parametrize(("polls", "found"), [(True, []), (False, ["race"])])
 def test_a_double_buffer_that_is_named_as_a_pool(device, polls, found):
-    (gpu, host), (_, buffers) = pools(device), pools(device)
+    gpu, host = pools(device)
+    # A block is contiguous here. Of a strided one, torch would take a copy before the call returns.
+    buffers = torch.zeros(8, 2, 4, 3, pin_memory=device == "cuda").transpose(0, 1)
     with kvscope.watch({"gpu": gpu, "host": host, "buffers": buffers}, AXES, host=["host", "buffers"]) as w:
         side, done = w.Stream(), [w.Event(), w.Event()]
         for block in range(6):

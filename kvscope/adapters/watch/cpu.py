@@ -70,7 +70,8 @@ class CpuDevice:
         return tensor.layout is torch.strided and tensor.untyped_storage() in self._derived
 
     def stream_of(self, call: Call) -> Hashable | None:
-        queued = call.schema is None or call.bound.get("non_blocking") or self._any_on_device(call)
+        kernel = call.schema is None or not call.pools  # without a pool, it was declared by a pool's name
+        queued = kernel or call.bound.get("non_blocking") or self._any_on_device(call)
         return local.stream if queued else None
 
     def run(self, call: Call, stream: Any) -> Any:
@@ -130,7 +131,9 @@ class CpuDevice:
         # A trial on scratch memory raises a bad index or shape at the user's line.
         scratch = torch.empty_like(target)
         _with_tensors(call, lambda tensor: scratch if tensor is target else tensor)()
-        self._enqueue(stream, _with_tensors(call, lambda t: t.detach() if call.regions(t) else copied(t)))
+        late = [target] if call.gathers_on_host else filter(call.regions, call.tensors)
+        lagging = set(map(id, late))
+        self._enqueue(stream, _with_tensors(call, lambda t: t.detach() if id(t) in lagging else copied(t)))
 
     def _launch(self, call: Call, stream: Stream) -> Any:
         """A kernel may fill other tensors too, so it runs now. What it changed in the pools lands later."""
@@ -180,9 +183,11 @@ class CpuDevice:
 
 
 def _with_tensors(call: Call, change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[], Any]:
-    def changed(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [changed(item) for item in value]
-        return change(value) if isinstance(value, torch.Tensor) else value
+    kwargs = {name: _changed(value, change) for name, value in call.kwargs.items()}
+    return partial(call.function, *_changed(call.args, change), **kwargs)
 
-    return partial(call.function, *changed(call.args), **{k: changed(v) for k, v in call.kwargs.items()})
+
+def _changed(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_changed(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value

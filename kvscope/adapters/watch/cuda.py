@@ -123,7 +123,7 @@ class CudaDevice:
             return
         if self.capturing is not None and self.tap.here:
             if op == "wait":
-                self.tap.unobserved("A CUDA graph forks streams, and races between them could not show.")
+                self.tap.incomplete("A CUDA graph forks streams, and races between them could not show.")
         elif op == "record" or event in self._recorded:  # an older record follows nothing that was seen
             self._recorded.add(event)
             self.tap.order(op, stream, event)
@@ -145,7 +145,7 @@ class CudaDevice:
             return
         self.tap.carried.cargo.clear()
         if graph not in self._graphs:
-            self.tap.unobserved(f"The CUDA graph replayed at {self.tap.at()} was captured outside the block.")
+            self.tap.incomplete(f"The CUDA graph replayed at {self.tap.at()} was captured outside the block.")
             return
         for work in self._graphs[graph]:
             moves = [(replace(source), replace(target)) for source, target in work.moves]

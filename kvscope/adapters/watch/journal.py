@@ -35,6 +35,9 @@ class Journal:
         self.recording = recording
         self.accesses = accesses
         self.scopes: tuple[Scope, ...] = ()
+        self.raw_addresses: dict[str, str] = {}
+        """The pools whose address the program took, each with a sentence that says where."""
+        self._declared_by_name: set[str] = set()
         self._names = names
         self._streams: dict[Hashable, str] = {}
         self._events: dict[Hashable, str] = {}
@@ -50,14 +53,20 @@ class Journal:
             self._entries.append(Entry(action, snapshots, work))
 
     def work(self, work: Work, stream: Hashable | None) -> None:
+        self._declared_by_name.update(touch.view for touch in work.all if isinstance(touch.view, str))
         snapshots = [snapshot for touch in work.all for snapshot in touch.snapshots if snapshot]
         self.add(partial(self._work, work, stream, self.scopes), snapshots, work)
 
     def order(self, order: Order) -> None:
         self.add(partial(self._order, order))
 
-    def unobserved(self, sentence: str) -> None:
-        self.recording.unobserved(sentence)
+    def account_for_addresses(self) -> None:
+        """A raw address is a gap, unless a kernel that is declared by the pool's name says what it is for."""
+        for pool, sentence in self.raw_addresses.items():
+            if pool in self._declared_by_name:
+                self.recording.unobserved(sentence)
+            else:
+                self.recording.incomplete(sentence)
 
     def drain(self) -> None:
         """Emit the entries that are ready, up to the first that is not."""
@@ -73,7 +82,7 @@ class Journal:
         try:
             events = list(self.accesses.events(work, scopes))
         except IndexError as error:  # a GPU raises this too, but later
-            self.unobserved(f"The operation at {work.at} was left out: {error}.")
+            self.recording.incomplete(f'The operation at {work.at} was left out: "{error}".')
             return
         for event in events:
             event.stream, event.at = self._stream(stream), work.at

@@ -7,7 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kvscope.adapters.watch.cells import Region
 from kvscope.adapters.watch.cpu import CpuDevice
+from kvscope.analysis.words import quoted
 
 if TYPE_CHECKING:
     from kvscope.adapters.watch.tap import Tap
@@ -54,10 +56,19 @@ class Methods(TorchFunctionMode):
             with tap.aside():
                 tap.carried.forget(args[:1])
         elif name in _ESCAPES:
-            tap.unobserved(
-                f"At {tap.at()}, `{name}` hands out the memory of {regions[0].pool} to code outside torch."
-            )
+            self._hand_out(name, regions)
         run = partial(func, *args, **kwargs)
         if isinstance(tap.device, CpuDevice) and name not in _ADDRESSES:
             return tap.device.method(name, run, regions)
         return run()
+
+    def _hand_out(self, method: str, regions: list[Region]) -> None:
+        pool, at = regions[0].pool, self.tap.at()
+        sentence = f"At {at}, `{method}` hands out the memory of {quoted(pool)} to code outside torch."
+        for journal in self.tap.watching(regions):
+            if method == "untyped_storage":  # mostly asked for its size
+                journal.recording.unobserved(sentence)
+            elif method == "data_ptr":
+                journal.raw_addresses.setdefault(pool, sentence)
+            else:
+                journal.recording.incomplete(sentence)

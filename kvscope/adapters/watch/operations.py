@@ -103,11 +103,36 @@ class Call:
             return self.tensors
         return tensors_in([self.bound.get(name) for name, writes in self.schema.writes.items() if writes])
 
+    @property
+    def gathers_on_host(self) -> bool:
+        """Whether it copies a strided part of a host pool to the device.
+
+        CUDA copies only contiguous memory. So torch first gathers the source on the CPU, during the call,
+        whatever the stream has been told to wait for.
+        """
+        if self.name not in ("copy_", "_to_copy"):
+            return False
+        target, source = self.args[0], self.args[self.name == "copy_"]
+        if not any(region.host for region in self.regions(source)):
+            return False
+        if self.name == "copy_" and any(region.host for region in self.regions(target)):
+            return False
+        if (self.bound.get("dtype") or target.dtype) != source.dtype:  # a blocking copy converts there too
+            return not (source.is_contiguous() and self.bound.get("non_blocking"))
+        alike = (source.shape, source.stride()) == (target.shape, target.stride())
+        return not (source.is_contiguous() or (alike and _is_dense(source)))
+
     def regions(self, tensor: torch.Tensor) -> list[Region]:
         return self.pools.get(id(tensor), [])
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it fills its memory without gaps, in any order of its axes."""
+    start, stop = Selection.of(tensor).span
+    return stop - start == tensor.nbytes
 
 
 @cache

@@ -1,7 +1,7 @@
 """Sees one thread's torch operations and Triton launches, for all the watches that are open on it."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from kvscope.adapters.watch import kernels, operations
+from kvscope.adapters.watch.bystanders import OTHER_THREAD, Bystander, follow_new_threads, run_operator
 from kvscope.adapters.watch.carried import Carried
 from kvscope.adapters.watch.cells import Region
 from kvscope.adapters.watch.cpu import CpuDevice
@@ -18,6 +19,7 @@ from kvscope.adapters.watch.journal import Journal, Order
 from kvscope.adapters.watch.modes import Methods, Operators
 from kvscope.adapters.watch.operations import TO_HOST, Call, Schema, Touch, Work, schema_of, tensors_in
 from kvscope.adapters.watch.selections import Selection
+from kvscope.analysis.words import quoted
 from kvscope.trace.source import caller
 
 __kvscope_plumbing__ = True
@@ -41,6 +43,7 @@ class Tap:
                 stack.enter_context(patch.object(kind, "run", self._launcher(kind.run)))  # type: ignore[attr-defined]
             # Fused code would hide its accesses.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(follow_new_threads(self))
             stack.enter_context(Methods(self))
             stack.enter_context(Operators(self))
             self.stack = stack.pop_all()
@@ -85,9 +88,15 @@ class Tap:
         with torch._C.DisableTorchFunction():
             return self._regions(tensor)
 
-    def unobserved(self, sentence: str) -> None:
-        for journal in self.journals:
-            journal.unobserved(sentence)
+    def incomplete(self, sentence: str, pools: Iterable[Region] | None = None) -> None:
+        """Record a gap: in every open watch or, given `pools`, in those that have one of them."""
+        for journal in self.journals if pools is None else self.watching(pools):
+            journal.recording.incomplete(sentence)
+
+    def watching(self, regions: Iterable[Region]) -> list[Journal]:
+        """The journals of the watches that have any of this memory."""
+        wanted = set(map(id, regions))
+        return [journal for journal in self.journals if wanted & set(map(id, journal.accesses.regions))]
 
     def order(self, op: str, stream: Hashable | None = None, event: Hashable | None = None) -> None:
         if self.muted:
@@ -122,9 +131,9 @@ class Tap:
         if schema.composite and (call.pools or carrying):  # inference mode hands these over whole
             with mode:
                 return function.decompose(*args, **kwargs)
-        if call.pools:
+        if call.pools or (not schema.builtin and kernels.declaration_of(function.overloadpacket)):
             return self._access(call, function.overloadpacket)
-        result = function(*args, **kwargs)
+        result = function(*args, **kwargs) if schema.builtin else run_operator(self, call)
         if carrying:
             self.carried.follow(call, result)
         self.device.passed(call, result)
@@ -146,6 +155,8 @@ class Tap:
 
     def _launcher(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self.here and not kwargs.get("warmup"):
+                Bystander(self, OTHER_THREAD).saw([*args, *kwargs.values()])
             if self._muted or not self.here or kwargs.get("warmup"):
                 return run(kernel, *args, **kwargs)
             with torch._C.DisableTorchFunction():
@@ -168,6 +179,8 @@ class Tap:
             if self.device.capturing is not None and stream is not None:
                 self.device.capture(work)
                 work = Work(work.at)
+            if stream is not None and call.gathers_on_host:
+                stream = self._read_on_host(work, stream)
             self.take_snapshots(work)
             if carried.cargo:
                 carried.join(call, work, stream)
@@ -195,20 +208,29 @@ class Tap:
         self.device.passed(call, result)
         return result
 
+    def _read_on_host(self, work: Work, stream: Hashable) -> Hashable | None:
+        """Record that the host reads a copy's source now. Returns the stream for what is left of `work`."""
+        if not work.moves:  # its target is no pool
+            return None
+        work.staged = True
+        self.log(Work(work.at, [source for source, _ in work.moves], anonymous=True), None)
+        return stream
+
     def _plan(self, call: Call, key: Any, at: str) -> Work:
+        given = [region for regions in call.pools.values() for region in regions]
         if declaration := kernels.declaration_of(key):
             names = {name for journal in self.journals for name in journal.accesses.pools}
             work, left = kernels.plan(declaration, call.bound, call.regions, names, at)
             if not left:
                 return work
-            unseen = f"a pool as {', '.join(left)}, which is not declared"
+            unseen = f"a pool as {', '.join(map(quoted, left))}, which is not declared"
         elif call.schema and (call.schema.builtin or not kernels.may_index(call.bound)):
             return operations.plan(call.schema, call.bound, call.regions, at)
         else:
-            pools = ", ".join(sorted({region.pool for regions in call.pools.values() for region in regions}))
-            work, unseen = Work(at), pools
-        title = f"operator {key}" if call.schema else f"Triton kernel {key.__name__}"
-        self.unobserved(f"The {title} ({at}) is given {unseen}. Declare its slots with kvscope.watch.kernel.")
+            work, unseen = Work(at), ", ".join(sorted({quoted(region.pool) for region in given}))
+        title = f'operator "{key}"' if call.schema else f'Triton kernel "{key.__name__}"'
+        advice = "Declare its slots with kvscope.watch.kernel."
+        self.incomplete(f"The {title} ({at}) is given {unseen}. {advice}", given)
         self.carried.cargo.clear()
         return work
 

@@ -11,10 +11,12 @@ import torch
 from kvscope.adapters.recording import Recording, check_options
 from kvscope.adapters.watch import cuda, kernels, streams
 from kvscope.adapters.watch.accesses import Accesses
+from kvscope.adapters.watch.allocations import Allocations
 from kvscope.adapters.watch.journal import Journal
 from kvscope.adapters.watch.pools import Pool, describe, tensors_of
 from kvscope.adapters.watch.tap import Tap
 from kvscope.adapters.watch.verbs import Verbs
+from kvscope.analysis.words import quoted
 from kvscope.layouts.named import SIZES
 from kvscope.log import events as ev
 from kvscope.log.files import StrPath
@@ -111,13 +113,14 @@ class watch(Verbs):
             "not other threads, nor code that holds raw addresses."
         )
         if len(self._gpus) > 1:
-            recording.unobserved(
+            recording.incomplete(
                 "The pools lie on several GPUs, whose default streams and syncs count as one's."
             )
         if place not in _taps:
             tap.install()
             _taps[place] = tap
         tap.settle()
+        self._allocations = Allocations(self._accesses.regions)
         self._tap, self._journal, self._requests = tap, Journal(recording, self._accesses, self._names), {}
         tap.serve([*tap.journals, self._journal])
         return self
@@ -136,6 +139,12 @@ class watch(Verbs):
         finally:
             tap.settle()
             tap.serve([other for other in tap.journals if other is not journal])
+            with journal.recording.guard():
+                journal.account_for_addresses()
+                for pool in map(quoted, self._allocations.replaced()):
+                    journal.recording.incomplete(
+                        f"The pool {pool} was reallocated or freed, and new memory is not followed."
+                    )
             if isinstance(error, Exception):
                 journal.recording.emit(ev.Error(type(error).__name__))
             journal.recording.close()
