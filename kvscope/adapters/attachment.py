@@ -20,11 +20,12 @@ def attach(
     prompts: bool = False,
     last_steps: int | None = None,
     key: Key = None,
+    force: bool = False,
 ) -> Recording:
     """Record a vLLM or an SGLang in this process, from now until the result is closed.
 
     `path` is a new file to stream to. Tokens become keyed labels unless `prompts` is true; two recordings
-    with one `key` file can be compared. `last_steps` drops older steps.
+    with one `key` file can be compared. `last_steps` drops older steps. `force` replaces a file.
     """
     packages = {kind.__module__.partition(".")[0] for kind in type(obj).__mro__}
     engine = next((name for name in ENGINES if name in packages), None)
@@ -33,7 +34,7 @@ def attach(
             "attach takes a vLLM LLM, engine or scheduler, or an SGLang cache or scheduler, "
             f"not {type(obj).__name__}. For torch code, use kvscope.watch."
         )
-    recording = Recording(path, prompts=prompts, last_steps=last_steps, key=key)
+    recording = Recording(path, prompts=prompts, last_steps=last_steps, key=key, force=force)
     try:
         import_module(f"kvscope.adapters.{engine}").attach(obj, recording)
     except BaseException:

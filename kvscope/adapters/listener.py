@@ -79,6 +79,7 @@ def listen(
     prompts: bool = False,
     last_steps: int | None = None,
     key: Key = None,
+    force: bool = False,
 ) -> Listener:
     """Record KV events from a ZeroMQ `endpoint` of vLLM or SGLang, or from TensorRT-LLM's http:// address.
 
@@ -94,7 +95,7 @@ def listen(
         raise ValueError(
             f"give one replay endpoint for each endpoint, not {len(replays)} for {len(endpoints)}"
         )
-    check_options(path, last_steps)
+    check_options(path, last_steps, force)
     with ExitStack() as undo:
         sources: list[Poller | Subscriber] = []
         for number, address in enumerate(endpoints):
@@ -105,7 +106,7 @@ def listen(
                 raise ValueError(f"{address} is polled, so bind, replay and topic do not apply to it")
             else:
                 sources.append(undo.enter_context(Poller(address)))
-        listener = Listener(path, prompts=prompts, last_steps=last_steps, key=key)
+        listener = Listener(path, prompts=prompts, last_steps=last_steps, key=key, force=force)
         undo.pop_all()
     listener._start(sources)
     return listener

@@ -12,7 +12,6 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from shutil import rmtree
 from tempfile import mkdtemp
-from time import monotonic
 from traceback import extract_tb
 from typing import Any, Self
 
@@ -21,13 +20,12 @@ from kvscope.adapters.hooks import wrap
 from kvscope.adapters.trimming import Trimmer
 from kvscope.log import events as ev
 from kvscope.log import jsonl
-from kvscope.log.files import StrPath
+from kvscope.log.files import StrPath, check_target
 from kvscope.trace import Recorder, Trace
 from kvscope.trace.private import Key, Labeller
 
 __kvscope_plumbing__ = True
 
-FLUSH_SECONDS, IDLE_SECONDS = 1.0, 0.1
 PLAIN_NAMES = 100_000
 """Past this many requests, every name gets a number: that keeps them apart with no memory of them."""
 
@@ -38,17 +36,14 @@ logger = logging.getLogger("kvscope")
 _open: "weakref.WeakSet[Recording]" = weakref.WeakSet()
 
 
-def check_options(path: StrPath | None, last_steps: int | None) -> None:
+def check_options(path: StrPath | None, last_steps: int | None, force: bool = False) -> None:
     if last_steps is not None and not (isinstance(last_steps, int) and last_steps > 0):
         raise ValueError(f"the number of last steps must be a whole number above 0, not {last_steps!r}")
     if path is None:
         return
     if last_steps is not None and jsonl.is_named(path):
         raise ValueError("only a trace file can keep just the last steps: use a name not ending in .jsonl")
-    if os.path.lexists(path):
-        raise FileExistsError(f"{os.fspath(path)} exists, and a recording never replaces a file")
-    if not Path(path).absolute().parent.is_dir():
-        raise FileNotFoundError(f"cannot write {os.fspath(path)}: its folder does not exist")
+    check_target(path, force)
 
 
 class Recording:
@@ -64,8 +59,9 @@ class Recording:
         prompts: bool = False,
         last_steps: int | None = None,
         key: Key = None,
+        force: bool = False,
     ) -> None:
-        check_options(path, last_steps)
+        check_options(path, last_steps, force)
         self._rank = 0
         self.stopped: str | None = None
         """Why it no longer records, once it does not."""
@@ -77,19 +73,19 @@ class Recording:
                 # It runs after `close`, and never in a forked child.
                 Finalize(self, rmtree, (path.parent, True), exitpriority=0)
             self._trimmer = Trimmer(Path(path).absolute(), last_steps)
-        self._recorder = Recorder(path)
+        self._recorder = Recorder(path, force=force)
+        self.trace.log.on_failure = self.fail
         self._lock = threading.RLock()
         self._actions: list[Callable[[], object]] = []
         self._said: set[str] = set()
         self._names: set[str] = set()
         self._numbers = count(2)
-        self._closed = threading.Event()
+        self._closed = self._raised = False
         self._at_exit = None
         _open.add(self)
         if path is not None:
             # Unlike atexit, this also runs when a multiprocessing child ends, and engines live in those.
             self._at_exit = Finalize(None, self.close, exitpriority=100)
-            threading.Thread(target=self._flush_often, name="kvscope-flush", daemon=True).start()
 
     @property
     def trace(self) -> Trace:
@@ -112,7 +108,10 @@ class Recording:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # The engine may have raised outside every hook, as a worker does.
+        if isinstance(error, Exception) and not self._raised:
+            self.engine_raised(error)
         self.close()
 
     def begin(self, source: str, settings: dict[str, Any], tested: Sequence[str] = ()) -> None:
@@ -168,6 +167,11 @@ class Recording:
             self._said.add(sentence)
             self.emit(ev.Note(what, sentence, public=True))
 
+    def flush(self) -> None:
+        """Write out the events in memory now, for an engine that may be killed at any moment."""
+        with self._lock, self.guard():
+            self._recorder.flush()
+
     def name(self, engine_id: str) -> str:
         """A name for a new request. Engines use an id again, and a log must not."""
         taken = engine_id in self._names or engine_id == ev.CACHE
@@ -204,9 +208,9 @@ class Recording:
             with self.guard():
                 self._actions.pop()()
         with self._lock, self.guard():
-            if self._closed.is_set():
+            if self._closed:
                 return
-            self._closed.set()
+            self._closed = True
             if self._at_exit:
                 self._at_exit.cancel()
             recorder = self._recorder
@@ -223,6 +227,7 @@ class Recording:
         if not isinstance(error, Exception):
             self._stop("the engine was interrupted in the middle of a change to its cache")
         else:
+            self._raised = True
             with self.guard():
                 self.emit(ev.Error(type(error).__name__))
 
@@ -248,24 +253,14 @@ class Recording:
                 except Exception as error:
                     self.trace.log.drop_tail()
                     if isinstance(error, OSError):  # a full disk; else it was an event that cannot be stored
-                        self.trace.log.notes.append(f"recording stopped early ({cause})")
+                        self.trace.log.break_off(f"recording stopped early ({cause})")
                         break
             self.stopped = self.stopped or f"stopped: {cause}"
 
-    def _flush_often(self) -> None:
-        seen, flushed = 0, monotonic()
-        while not self._closed.wait(IDLE_SECONDS) and not self.stopped:
-            idle, seen = seen == len(self.trace), len(self.trace)
-            if idle or monotonic() - flushed >= FLUSH_SECONDS:
-                with self._lock, self.guard():
-                    self._recorder.flush()
-                flushed = monotonic()
-
     def _disown(self) -> None:
         self.stopped, self._lock, self._trimmer = "it belongs to the parent process", threading.RLock(), None
-        self._closed = threading.Event()
-        self._closed.set()
-        self.trace.log.drop_tail()
+        self._closed = True
+        self.trace.log.disown()
 
 
 def _after_fork() -> None:

@@ -83,4 +83,6 @@ def _trim(log: EventLog, draft: Path, stop: int, first: int) -> None:
 
 
 if __name__ == "__main__":
-    _trim(read_log(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
+    recorded = read_log(sys.argv[1])
+    recorded.notes.clear()  # it looks cut off, since the engine is still writing to it
+    _trim(recorded, Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))

@@ -46,7 +46,7 @@ class History:
         self.log = log
         self._lock = threading.RLock()
         self._file = SpooledTemporaryFile(SPILL_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.close).atexit = False  # a view's thread may outlast that
         self._start()
 
     def seek(self, count: int) -> State:

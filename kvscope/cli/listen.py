@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 import kvscope
-from kvscope.cli.terminal import BAD_INPUT, CLEAN, Commands, positive, say
+from kvscope.cli.terminal import BAD_INPUT, CLEAN, Commands, add_force, positive, say
 
 
 def register(commands: Commands) -> None:
@@ -33,6 +33,7 @@ def register(commands: Commands) -> None:
     add("--prompts", action="store_true", help="keep token ids, which spell out the prompts")
     add("--key", metavar="FILE", help="label tokens with this key, so that runs compare; made if missing")
     add("--last-steps", type=positive, metavar="N", help="drop all but the last N batches")
+    add_force(parser)
     parser.set_defaults(run=_run)
 
 
@@ -54,9 +55,8 @@ def _run(args: argparse.Namespace) -> int:
 def _listen(args: argparse.Namespace, signals: list[int]) -> int:
     from kvscope.analysis.words import count
 
-    options = {
-        name: getattr(args, name) for name in ("bind", "replay", "topic", "prompts", "key", "last_steps")
-    }
+    names = "bind", "replay", "topic", "prompts", "key", "last_steps", "force"
+    options = {name: getattr(args, name) for name in names}
     with kvscope.listen(args.endpoints, args.output, **options) as listener:
         polls = any(endpoint.startswith("http") for endpoint in args.endpoints)
         warning = " Polling drains the server's events, so other readers miss them." * polls

@@ -5,14 +5,14 @@ import shlex
 import sys
 from pathlib import Path
 
-from kvscope.cli.terminal import BAD_INPUT, Commands, positive, say
+from kvscope.cli.terminal import BAD_INPUT, Commands, add_force, positive, say
 
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "record",
         help="run a vLLM or SGLang server, and record its cache",
-        usage="%(prog)s -o FILE [--prompts] [--key FILE] [--last-steps N] -- COMMAND ...",
+        usage="%(prog)s -o FILE [--prompts] [--key FILE] [--last-steps N] [--force] -- COMMAND ...",
         epilog="Exits with the command's status, or 2 if it succeeded and nothing was recorded.",
     )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="a new trace file")
@@ -21,24 +21,32 @@ def register(commands: Commands) -> None:
         "--key", metavar="FILE", help="label tokens with this key, so that runs compare; made if missing"
     )
     parser.add_argument("--last-steps", type=positive, metavar="N", help="drop older steps")
+    add_force(parser)
     parser.add_argument("command", nargs="+", metavar="COMMAND", help="such as: vllm serve MODEL")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    from tempfile import NamedTemporaryFile
+    from tempfile import TemporaryDirectory
 
     from kvscope.adapters import servers
     from kvscope.adapters.recording import check_options
-    from kvscope.adapters.trimming import discard_drafts
+    from kvscope.log.files import create
     from kvscope.trace.private import secret
 
-    check_options(args.output, args.last_steps)
-    path = Path(args.output).absolute()
-    with NamedTemporaryFile(prefix="kvscope-") as lock:
-        order = servers.Order(str(path), args.prompts, args.last_steps, secret(args.key), lock.name)
-        status = servers.run(args.command, order)
-        ended, files = order.await_writers(), order.files()
+    check_options(args.output, args.last_steps, args.force)
+    path, key = Path(args.output).absolute(), secret(args.key)
+    with TemporaryDirectory(prefix="kvscope-") as folder:
+        lock = Path(folder, "lock")
+        lock.touch()
+        order = servers.Order(str(path), args.prompts, args.last_steps, key, str(lock))
+        create(args.output, args.force).close()  # now, since a server may take minutes to start
+        try:
+            ending = servers.run(args.command, order)
+            ended, status = order.await_writers(), ending.status
+        finally:
+            if not (files := order.files()):
+                path.unlink(missing_ok=True)
     if not files:
         say(
             "kvscope: nothing was recorded. Either the command made no vLLM scheduler or SGLang cache on "
@@ -54,12 +62,9 @@ def _run(args: argparse.Namespace) -> int:
             sys.stderr,
         )
         return status
-    for file in files:
-        discard_drafts(file)
-    if len(files) > 1:
-        try:
-            servers.join(files, path)
-        except (ValueError, OSError) as error:
-            raise ValueError(f"cannot join {shlex.join(map(str, files))}, which are kept: {error}") from None
+    try:
+        servers.join(files, path, ending)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"cannot join {shlex.join(map(str, files))}, which are kept: {error}") from None
     say(f"kvscope: recorded. To check it: kvscope check {shlex.quote(args.output)}", sys.stderr)
     return status

@@ -23,6 +23,13 @@ _VERSION = struct.Struct("<I")
 _FRAME = struct.Struct("<II")  # compressed bytes, events
 HEADER = MAGIC + _VERSION.pack(VERSION)
 
+# The first chunk has no events, and ends with the file's size. Without it, a file that was cut between two
+# chunks would look whole. While a writer has events that are not in the file yet, it gives one byte more.
+_SIZE = struct.Struct("<Q")
+_NO_EVENTS = b"\x78\x01\x9b\x00\x00\x00\x91\x00\x91"  # an empty array, compressed
+_BEFORE_SIZE = HEADER + _FRAME.pack(len(_NO_EVENTS) + _SIZE.size, 0) + _NO_EVENTS
+PREAMBLE_BYTES = len(_BEFORE_SIZE) + _SIZE.size
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[AnyEvent]).decode
 
@@ -40,6 +47,17 @@ class Chunk(NamedTuple):
     size: int  # of the whole frame
     first: int  # the index of its first event
     events: int
+
+
+def preamble(size: int) -> bytes:
+    return _BEFORE_SIZE + _SIZE.pack(size)
+
+
+def stated_size(file: IO[bytes]) -> int:
+    """The size that a file says it has, or 0 if it does not say."""
+    file.seek(0)
+    head = file.read(PREAMBLE_BYTES)
+    return int(_SIZE.unpack(head[-_SIZE.size :])[0]) if head[: -_SIZE.size] == _BEFORE_SIZE else 0
 
 
 def pack(events: Sequence[Event]) -> Iterator[tuple[bytes, int]]:
@@ -101,13 +119,13 @@ def scan(file: IO[bytes]) -> Iterator[Chunk]:
     """The whole chunks of a trace file. One that a crash cut short ends the scan."""
     end = file.seek(0, 2)
     file.seek(0)
-    header = file.read(len(HEADER))
-    if len(header) < len(HEADER) or not header.startswith(MAGIC):
+    start = file.read(len(HEADER))
+    if len(start) < len(HEADER) or not start.startswith(MAGIC):
         raise TraceError("this is not a kvscope trace" if end else "the file is empty")
-    (version,) = _VERSION.unpack_from(header, len(MAGIC))
+    (version,) = _VERSION.unpack_from(start, len(MAGIC))
     if version != VERSION:
         raise other_version(version, VERSION)
-    offset, first = len(HEADER), 0
+    offset, first = PREAMBLE_BYTES if stated_size(file) else len(HEADER), 0
     while offset + _FRAME.size <= end:
         file.seek(offset)
         size, events = _FRAME.unpack(file.read(_FRAME.size))

@@ -15,7 +15,7 @@ _REPORT_SUFFIXES = (".html", ".htm", ".md", ".markdown", ".pftrace", ".perfetto"
 _RECORDING_STARTS = (b"\x89KVSCOPE", b"{")
 
 
-def refusal(path: StrPath) -> FileExistsError:
+def _refusal(path: StrPath) -> FileExistsError:
     return FileExistsError(
         f"{os.fspath(path)} exists, and may be a recording. "
         "Choose another name, or replace it with --force (force=True in Python)"
@@ -33,7 +33,21 @@ def check_target(path: StrPath, force: bool = False) -> None:
         with target.open("rb") as file:
             head = file.read(8)
         if head and (target.suffix.lower() not in _REPORT_SUFFIXES or head.startswith(_RECORDING_STARTS)):
-            raise refusal(path)
+            raise _refusal(path)
+
+
+def create(path: StrPath, force: bool = False) -> IO[bytes]:
+    """A new file to record to. Of two programs that ask for one name, the second is refused."""
+    check_target(path, force)
+    if force:
+        with replacing(path, force):  # and not emptied: another program may still write to the old one
+            pass
+    try:
+        file = open(path, "r+b" if force else "x+b", buffering=0)  # noqa: SIM115
+    except FileExistsError:
+        raise _refusal(path) from None
+    file.write(b"\n")  # an empty file could be replaced; the first event goes over this
+    return file
 
 
 @contextmanager

@@ -1,40 +1,49 @@
 """An append-only sequence of events that keeps only its newest chunk in memory."""
 
+import os
 import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from io import BytesIO
 from itertools import chain
 from tempfile import TemporaryFile
+from time import monotonic, sleep
 from typing import IO, Self
 
 from kvscope.log import chunks, jsonl
 from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import Chunk, TraceError
 from kvscope.log.events import INCOMPLETE, UNOBSERVED, Event, Note
-from kvscope.log.files import StrPath, replacing, write_at
+from kvscope.log.files import StrPath, create, replacing, write_at
 from kvscope.log.validation import Validator
 
 CHUNK_EVENTS = 4096
 SPILL_BYTES = 1 << 22
+FLUSH_SECONDS, IDLE_SECONDS = 1.0, 0.1
 
 
 class EventLog:
     """Events by index. Full chunks go to `path` if there is one, else to a temporary file.
 
-    A `path` that ends in .jsonl gets the text form.
+    A `path` gets each event within a second, in the text form if it ends in .jsonl.
     """
 
-    def __init__(self, path: StrPath | None = None) -> None:
-        self._text = self._create(path) if path is not None and jsonl.is_named(path) else None
-        self._file = BytesIO() if path is None or self._text else self._create(path)
-        self._store(0, chunks.HEADER)
+    def __init__(self, path: StrPath | None = None, force: bool = False) -> None:
+        stream = None if path is None else self._own(create(path, force))
+        self._text = stream if path is not None and jsonl.is_named(path) else None
+        self._file = BytesIO() if stream is None or self._text else stream
+        self._streaming, self._flusher_runs = stream is not None, False
+        self.on_failure: Callable[[Exception], object] | None = None
+        """Told of an error in a flush that no caller asked for. Its events stay for the next flush."""
+        self._store(0, chunks.preamble(chunks.PREAMBLE_BYTES))
+        self._saves: set[object] = set()
         self._printed = (0, 0)  # the events in the text file, and its size
         self._chunks: list[Chunk] = []
         self._tail: list[Event] = []
         self._sealed = 0
-        self._end = len(chunks.HEADER)
+        self._end = chunks.PREAMBLE_BYTES
         self._decoded: tuple[Chunk | None, list[Event]] = (None, [])
         self.lines: jsonl.LineNumbers | None = None
         self._lock = threading.RLock()  # Jupyter may serve a view from another thread
@@ -47,10 +56,10 @@ class EventLog:
     def resume(cls, path: StrPath) -> Self:
         """Go on writing a trace file of our own making."""
         log = cls()
-        log._file = open(path, "r+b", buffering=0)  # noqa: SIM115
-        weakref.finalize(log, log._file.close)
+        log._file, log._streaming = log._own(open(path, "r+b", buffering=0)), True  # noqa: SIM115
         for chunk in chunks.scan(log._file):
             log._take(chunk)
+        log._state_size(0)
         return log
 
     @property
@@ -82,14 +91,31 @@ class EventLog:
         return self.line(index) or f"event {index}"
 
     def drop_tail(self) -> None:
-        """Forget what has not been flushed. It takes no lock, since a forked child may find that held."""
-        self._tail, self._text, self._lock = [], None, threading.RLock()
+        """Forget what has not been flushed."""
+        self._tail = []
+
+    def disown(self) -> None:
+        """Write nothing more to the file. It takes no lock, since a forked child may find that held."""
+        self._tail, self._text, self._streaming, self._lock = [], None, False, threading.RLock()
+
+    def break_off(self, note: str) -> None:
+        """Give up a file that can take no more, and leave it so that a reader sees that it is cut."""
+        with self._lock, suppress(OSError):
+            self.notes.append(note)
+            try:
+                if self._text:
+                    self._text.truncate(max(self._printed[1] - len(b"}\n"), 0))
+                self._state_size(chunks.MAX_CHUNK_BYTES)
+            finally:
+                self.disown()
 
     def append(self, event: Event) -> None:
         self.extend((event,))
 
     def extend(self, events: Sequence[Event]) -> None:
         with self._lock:
+            if self._streaming and events and not self._tail:
+                self._flush_soon()
             self._tail += events
             if len(self._tail) >= CHUNK_EVENTS:
                 self.flush()
@@ -99,6 +125,7 @@ class EventLog:
         with self._lock:
             if self._tail:
                 self.seal(self._tail)
+            self._state_size(0)
             printed, size = self._printed
             if self._text and printed < self._sealed:  # all that it lacks, should an earlier try have failed
                 data = jsonl.encode(list(self.between(printed, self._sealed)))
@@ -107,18 +134,20 @@ class EventLog:
 
     def save(self, path: StrPath, force: bool = False) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file. `notes` become its last lines."""
-        with self._lock, replacing(path, force) as file:
-            tail = [
-                *self._tail,
-                *(Note(INCOMPLETE, sentence, public=True) for sentence in self.sentences),
-                *(Note(UNOBSERVED, sentence, public=True) for sentence in self.remarks),
-            ]
+        # A log only grows, so it loses nothing by replacing its own last save.
+        with self._lock, replacing(path, force or _stamp(path) in self._saves) as file:
+            said = [(INCOMPLETE, text) for text in self.sentences]
+            said += [(UNOBSERVED, text) for text in self.remarks]
+            rank = self[-1].rank if len(self) else 0  # or a rank's log would seem to hold a second rank
+            tail = [*self._tail, *(Note(what, text, public=True, rank=rank) for what, text in said)]
             if jsonl.is_named(path):
                 jsonl.write(file, chain((self._around(chunk.first)[1] for chunk in self._chunks), [tail]))
             else:
-                file.write(chunks.HEADER)
+                file.seek(chunks.PREAMBLE_BYTES)
                 file.writelines(map(self._frame, self._chunks))
                 file.writelines(frame for frame, _ in chunks.pack(tail))
+                write_at(file, 0, chunks.preamble(max(file.tell(), chunks.PREAMBLE_BYTES)))
+        self._saves.add(_stamp(path) or ())
 
     def __len__(self) -> int:
         with self._lock:
@@ -154,16 +183,41 @@ class EventLog:
         """Where an event stood, as "line 12", if the log was read from text."""
         return None if self.lines is None else f"line {self.lines[index]}"
 
-    def _create(self, path: StrPath | None) -> IO[bytes]:
-        # "x": a recording must never replace an earlier one.
-        file: IO[bytes] = TemporaryFile(buffering=0) if path is None else open(path, "x+b", buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
+    def _own(self, file: IO[bytes]) -> IO[bytes]:
+        # Not at exit: a recording that closes then, or a view's thread, still needs the file.
+        weakref.finalize(self, file.close).atexit = False
         return file
+
+    def _state_size(self, missing: int) -> None:
+        if self._streaming and not self._text:
+            write_at(self._file, 0, chunks.preamble(self._end + missing))
+
+    def _flush_soon(self) -> None:
+        with suppress(OSError):  # the flush will fail too, and say so
+            self._state_size(1)
+        if not self._flusher_runs:
+            with suppress(RuntimeError):  # no thread starts while Python exits, and all is flushed then
+                threading.Thread(target=self._flush_when_due, name="kvscope-flush", daemon=True).start()
+                self._flusher_runs = True
+
+    def _flush_when_due(self) -> None:
+        """Once no more events come, or else within a second."""
+        seen, deadline = -1, monotonic() + FLUSH_SECONDS - IDLE_SECONDS
+        while seen != len(self) and monotonic() < deadline:
+            seen = len(self)
+            sleep(IDLE_SECONDS)
+        try:
+            with self._lock:
+                self._flusher_runs = False
+                self.flush()
+        except Exception as error:
+            if self.on_failure:
+                self.on_failure(error)
 
     def _store(self, offset: int, data: bytes) -> None:
         # Not a SpooledTemporaryFile: that loses what it held if the disk is full when it rolls over.
         if isinstance(self._file, BytesIO) and offset + len(data) > SPILL_BYTES:
-            file = self._create(None)
+            file = self._own(TemporaryFile(buffering=0))  # noqa: SIM115
             write_at(file, 0, self._file.getvalue())
             self._file = file
         write_at(self._file, offset, data)
@@ -181,8 +235,11 @@ class EventLog:
                 except TraceError as error:
                     raise TraceError(f"event {index}: {error}") from None
             self._take(chunk)
-        if self._end < size:
+        stated = chunks.stated_size(self._file)
+        if self._end < size or stated > size + 1:
             self.notes.append(f"the file is cut off; the {len(self):,} events before the cut were read")
+        elif stated > size:
+            self.notes.append("the recording broke off, or still goes on: the file lacks its last events")
 
     def _take(self, chunk: Chunk) -> None:
         self._chunks.append(chunk)
@@ -214,3 +271,18 @@ class EventLog:
             if self._decoded[0] != chunk:
                 self._decoded = (chunk, chunks.unpack(self._frame(chunk), chunk))
             return chunk.first, self._decoded[1]
+
+
+def _stamp(path: StrPath) -> tuple[int, ...] | None:
+    """What tells a file from any other, and from itself after a change."""
+    if not os.path.exists(path):
+        return None
+    stat = os.stat(path)
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def mark_stopped(path: StrPath) -> None:
+    """Its writer was stopped on purpose, so the events that it had not flushed yet make no gap."""
+    with open(path, "r+b", buffering=0) as file:
+        if chunks.stated_size(file) == (size := file.seek(0, 2)) + 1:
+            write_at(file, 0, chunks.preamble(size))

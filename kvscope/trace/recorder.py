@@ -44,11 +44,12 @@ class Recorder:
             rec.write("gpu", slots=[2, 3], request="a", start=0, stream="compute")
         print(rec.trace.check())
 
-    With `path`, events stream to that new file, a chunk at a time: as text if its name ends in .jsonl.
+    With `path`, events reach that new file within a second: as text if its name ends in .jsonl.
+    `force` lets it replace a file.
     """
 
-    def __init__(self, path: StrPath | None = None) -> None:
-        self._log = EventLog(path)
+    def __init__(self, path: StrPath | None = None, *, force: bool = False) -> None:
+        self._log = EventLog(path, force)
         self._origin = perf_counter()
         self._validator = Validator()
         self._validated = 0
@@ -80,6 +81,7 @@ class Recorder:
     def continue_in(self, log: EventLog) -> None:
         """Append to another log from now on, and make `trace` that log's."""
         if log is not self._log:
+            log.on_failure = self._log.on_failure
             self._log, self.trace = log, Trace(log)
 
     def __enter__(self) -> Self:

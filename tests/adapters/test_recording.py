@@ -17,7 +17,7 @@ from kvscope.adapters import trimming
 from kvscope.adapters.recording import Recording
 from kvscope.cli import main
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
 START = """
 import os, signal, sys, time
 from adapters.toy import Toy, attach
@@ -62,7 +62,7 @@ def test_a_recording_is_private_unless_asked_and_leaves_no_trace_on_the_engine(t
         assert [word in path.read_text() for word in ("987654321", "bob")] == [prompts] * 2
         (finding,) = kvscope.load(path).findings
         assert (finding.kind, finding.request) == ("foreign-read", "r#3")
-        assert "salt is" in str(finding)
+        assert "differ in salt." in str(finding)
     time.sleep(0.3)
     assert threading.active_count() <= threads
 
@@ -242,7 +242,7 @@ def test_recording_imports_neither_torch_nor_the_notebook_stack(tmp_path):
 def test_bad_input(tmp_path, capsys):
     (old := tmp_path / "old").write_text("precious")
     for arguments, cause in [
-        (["-o", old, "--", "true"], "never replaces a file"),
+        (["-o", old, "--", "true"], "may be a recording"),
         (["-o", tmp_path / "no/t", "--", "true"], "its folder does not exist"),
         (["-o", tmp_path / "t", "--", "true"], "nothing was recorded"),
         (["-o", tmp_path / "t", "--", "no-such-program"], "no-such-program: No such file"),

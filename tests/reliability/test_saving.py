@@ -50,7 +50,7 @@ def test_an_interrupted_save_leaves_the_old_file_or_the_new(trace, tmp_path, nam
     for line in count():
         path.write_text("old")
         with suppress(KeyboardInterrupt), at_line(line) as pressed:
-            trace.save(path)
+            trace.save(path, force=True)
         outcomes.add(kept := path.read_bytes() == b"old")
         assert kept or list(kvscope.load(path)) == list(trace)
         if not pressed:
@@ -63,14 +63,14 @@ def test_an_interrupted_save_leaves_the_old_file_or_the_new(trace, tmp_path, nam
 def test_a_full_disk_leaves_the_old_file_and_names_it(trace, tmp_path, name):
     (path := tmp_path / name).write_text("old")
     with pytest.raises(OSError, match=name) as caught, room_for(20):
-        kvscope.export(trace, path, prompts=True)
+        kvscope.export(trace, path, prompts=True, force=True)
     assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(path))
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "old")]
 
 
 def test_saving_keeps_a_file_private_and_replaces_only_files(trace, tmp_path):
     (path := tmp_path / ("n" * 250)).touch(0o600)
-    trace.save(path)
+    trace.save(path, force=True)
     assert path.stat().st_mode & 0o777 == 0o600
     os.mkfifo(pipe := tmp_path / "pipe")
     for other in pipe, tmp_path:

@@ -44,7 +44,7 @@ def test_a_failed_save_leaves_the_old_file(rec, tmp_path, name):
     (tmp_path / name).write_text("old")
     rec.emit(events.Decide("g", "what", object()))
     with pytest.raises(TypeError):
-        rec.trace.save(tmp_path / name)
+        rec.trace.save(tmp_path / name, force=True)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "old")]
 
 
