@@ -91,6 +91,9 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             return f"The {event.pool} pool {size}. The log says what it holds, but not in which blocks."
         case ev.Cut():
             return "Earlier steps were cut. The next lines rebuild the cache as they left it."
+        case ev.Checked():
+            found = count(len(event.findings), "finding")
+            return f"The whole run was checked before any of it was cut or hidden, and gave {found}."
         case ev.Pool():
             slots = count(event.block_size, "token")
             return f"The {event.pool} pool starts with {count(event.blocks, 'free block')} of {slots} each."
@@ -112,6 +115,8 @@ def narrate(event: ev.Event, change: Change, state: State) -> str:
             return f"In group {event.group}, {numbered('rank', event.ranks)} must decide alike."
         case ev.Error():
             return f"The engine raised: {event.message}"
+        case ev.End(ranks=list(ranks)):
+            return f"The run ends, and only {numbered('rank', ranks)} drained."
         case ev.End():
             return "The run ends, with every stream drained."
         case ev.Digest():

@@ -8,6 +8,8 @@ from typing import Any
 
 
 def quoted(value: Any, most: int = 80) -> str:
+    if isinstance(value, str):  # its quotes stay paired, since exports find names in sentences by them
+        return json.dumps(value if len(value) <= most - 2 else f"{value[: most - 5]}...", ensure_ascii=False)
     text = json.dumps(value, ensure_ascii=False, default=repr)
     return text if len(text) <= most else f"{text[: most - 3]}..."
 

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import kvscope
-from kvscope.cli.terminal import CLEAN, Commands, positive, say
+from kvscope.cli.terminal import CLEAN, Commands, add_force, positive, say
 
 
 def register(commands: Commands) -> None:
@@ -15,7 +15,7 @@ def register(commands: Commands) -> None:
         help="make a page, a report or a Perfetto trace to share, with no prompts in it",
         epilog="A page opens at the first finding, unless told otherwise.",
     )
-    parser.add_argument("file", metavar="FILE", help="a trace, an event log or a capture of KV events")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="one file, or one for each rank")
     parser.add_argument(
         "-o",
         "--output",
@@ -29,8 +29,10 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--steps", type=_steps, metavar="A:B", help="keep steps A to B; either may be left out"
     )
-    parser.add_argument("--prompts", action="store_true", help="keep prompts, replies and identities")
+    parser.add_argument("--prompts", action="store_true", help="keep everything, prompts too")
+    parser.add_argument("--names", action="store_true", help="keep requests' and other names")
     parser.add_argument("--key", metavar="FILE", help="label tokens with this key; made if missing")
+    add_force(parser)
     page = parser.add_argument_group("where a page opens")
     page.add_argument("--finding", type=positive, metavar="N", help="at the N-th finding")
     page.add_argument("--cursor", type=int, metavar="N", help="at event N of FILE")
@@ -52,14 +54,16 @@ def _run(args: argparse.Namespace) -> int:
     if args.finding and selection:
         raise ValueError("--finding selects its own request and block, so give it without those")
     kvscope.export(
-        args.file,
+        args.files if len(args.files) > 1 else args.files[0],
         args.output,
         format=args.format,
         steps=args.steps,
         cursor=args.cursor,
         selection={"finding": args.finding - 1} if args.finding else selection,
         prompts=args.prompts,
+        names=args.names,
         key=args.key,
+        force=args.force,
     )
     holds = "It holds the prompts that the trace does." if args.prompts else "It holds no prompts."
     say(f"Wrote {args.output}. {holds}", sys.stderr)

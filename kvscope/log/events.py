@@ -8,6 +8,7 @@ from typing import Annotated, Any, Union
 from msgspec import Meta, Struct, field
 
 from kvscope.layouts import Layout
+from kvscope.log.findings import Finding
 
 CACHE = "cache"
 """The holder of every block that a lookup could find."""
@@ -92,12 +93,30 @@ class Error(Event):
 class Cut(Event):
     """Earlier events were dropped. Those that follow, up to the first with a step, rebuild the cache."""
 
-    findings: list[str] = []  # the kinds that the dropped events gave
+    findings: list[str] = []  # kinds that the dropped events gave, if no `checked` line has the findings
     decided: dict[str, Count] = {}  # how many decisions this rank had taken, by group
+    history: dict[str, str] = {}  # a hash of those decisions, so that ranks cut apart can still be compared
+
+
+class Checked(Event):
+    """The run was checked before its events were dropped or hidden.
+
+    These findings take the place of those that the earlier lines of `ranks` give.
+    """
+
+    findings: list[Finding] = []
+    ranks: list[Count] = []
+    unchecked_hit_tokens: Count = 0
+    dropped: Count = 0  # how many events followed
+    # The rest say what the lines after this one can no longer be checked against.
+    lossy: bool = False  # the cut could not rebuild some content
+    ordered: list[str] | None = None  # only these streams are known to follow every dropped access
 
 
 class End(Event):
-    """All ranks are drained."""
+    """All ranks are drained, or else those listed."""
+
+    ranks: list[Count] | None = None
 
 
 # Requests
@@ -151,6 +170,7 @@ class Pool(Event):
     width: Size = 1  # the elements of one head in one slot, keys and then values, which `dims` count
     filled: bool = False  # a block holds unknown content and needs no holder, until a line gives it one
     numbered: bool = True  # if not, only `store` and `evict` say what it holds, and 0 `blocks` is not known
+    key: str | None = None  # as in Config, which a log need not have
 
 
 class Ownership(Event):
@@ -342,7 +362,7 @@ class Evict(Event):
 OPS: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
     for kind in (
-        *(Config, Vocab, Step, Note, Error, Cut, End),
+        *(Config, Vocab, Step, Note, Error, Cut, Checked, End),
         *(Request, Append, Rollback, Preempt, Finish),
         *(Pool, Alloc, Adopt, Hold, Release, Table),
         *(Write, Read, Copy, Digest, Timing),

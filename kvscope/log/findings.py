@@ -1,5 +1,6 @@
 """A finding as plain data, and its text."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -65,8 +66,8 @@ class Finding(Struct, kw_only=True):
         shown = self._places()
         others = dict.fromkeys(place for other in self.elsewhere for place in other._places())
         if also := [place for place in others if place not in shown]:
-            more = f" and {len(also) - 8:,} more" if len(also) > 8 else ""
-            lines.append(f"The repeats also involve {', '.join(also[:8])}{more}.")
+            *first, last = also if len(also) <= 8 else [*also[:7], f"{len(also) - 7:,} more"]
+            lines.append(f"The repeats also involve {', '.join(first)}{' and ' if first else ''}{last}.")
         if self.consequences:
             lines += ["Follows from it:", *(f"  {finding._headline()}" for finding in self.consequences)]
         return "\n  ".join([self._headline(), *lines])
@@ -84,6 +85,35 @@ class Finding(Struct, kw_only=True):
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def walk(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Findings, their repeats at other lines, and their consequences."""
+    for finding in findings:
+        yield finding
+        yield from walk([*finding.elsewhere, *finding.consequences])
+
+
+def rewritten(findings: Iterable[Finding], change: Callable[[Finding], Finding]) -> list[Finding]:
+    """Copies, with `change` applied to all that `walk` gives."""
+    return [
+        msgspec.structs.replace(
+            change(finding),
+            elsewhere=rewritten(finding.elsewhere, change),
+            consequences=rewritten(finding.consequences, change),
+        )
+        for finding in findings
+    ]
+
+
+def reindexed(findings: Iterable[Finding], new_index: Callable[[int], int]) -> list[Finding]:
+    """Copies for a log in which the events have other indexes."""
+
+    def move(finding: Finding) -> Finding:
+        sites = [msgspec.structs.replace(site, index=new_index(site.index)) for site in finding.sites]
+        return msgspec.structs.replace(finding, index=new_index(finding.index), sites=sites)
+
+    return rewritten(findings, move)
 
 
 def merge(variants: list[Finding], consequences: list[Finding]) -> Finding:

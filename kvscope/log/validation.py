@@ -15,6 +15,7 @@ from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import TraceError, other_version
 from kvscope.log.events import Event, Pool, Request
 from kvscope.log.extents import SMALL, Extents
+from kvscope.log.findings import KINDS
 
 MAX_DEPTH = 32
 
@@ -146,6 +147,15 @@ class Validator:
     def _decide(self, event: events.Decide | events.Note) -> None:
         _check_plain(event.value, "value")
 
+    def _checked(self, event: events.Checked) -> None:
+        level = event.findings
+        for _ in range(MAX_DEPTH):
+            if odd := [finding.kind for finding in level if finding.kind not in KINDS]:
+                raise TraceError(unknown("kind of finding", odd[0], KINDS))
+            level = [inner for finding in level for inner in (*finding.elsewhere, *finding.consequences)]
+        if level:
+            raise TraceError(f"`findings` is nested more than {MAX_DEPTH} deep")
+
     def _find(self, pool: str) -> Pool:
         if pool not in self._pools:
             raise _undeclared("pool", pool, self._pools)
@@ -154,6 +164,7 @@ class Validator:
 
 _RULES: dict[type[Event], Callable[[Validator, Any], None]] = {
     events.Config: Validator._config,
+    events.Checked: Validator._checked,
     events.Pool: Validator._pool,
     events.Request: Validator._request,
     events.Write: Validator._access,

@@ -1,34 +1,17 @@
-"""A stretch of a log that stands alone: an opening rebuilds the cache as it was where the stretch begins.
+"""Cutting a stretch out of a log, so that it stands alone and gives the verdict of the whole.
 
-The opening writes each slot again, for the request whose KV it held, so a wrong hit on it still shows.
+The whole is checked first. The stretch gets an opening that rebuilds the cache, and ends with the findings.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any
 
-from msgspec.structs import replace
-
-from kvscope.analysis.checks.labels import UNWRITTEN, Chain, Pending, settle
-from kvscope.analysis.checks.shadows import Block, PoolShadow
+from kvscope.analysis.checks.coverage import lasting_gaps, unchecked_hit_tokens
 from kvscope.analysis.checks.state import State
-from kvscope.analysis.tables import table_key
+from kvscope.analysis.ordering import lane_of
 from kvscope.log import events as ev
+from kvscope.log.findings import reindexed
 from kvscope.log.store import EventLog
-
-OPENING = "before the cut"
-"""The source line of an opening's events, and the holder of its blocks while it fills them."""
-
-LATE_MENTIONS = 64
-"""This many of the last requests to finish stay declared, since a live log may yet name them."""
-
-
-class Content(NamedTuple):
-    request: str
-    position: int
-    slot: int
-    digest: ev.Name | None
+from kvscope.trace.opening import Opening
 
 
 def span(log: EventLog, first: int | None, last: int | None) -> tuple[int, int]:
@@ -48,202 +31,62 @@ def span(log: EventLog, first: int | None, last: int | None) -> tuple[int, int]:
     )
 
 
-def cut(log: EventLog, start: int, stop: int, into: EventLog, *, growing: bool = False) -> EventLog:
-    """Add an opening to `into`, then the events from `start` up to `stop`. If `growing`, more will come."""
-    if start:
-        named = {name for event in log.between(start, stop) for name in _requests_in(event)}
-        ranks = sorted({event.rank for event in log.between(0, stop)})
-        for event in chain(_opening(log, start, named), _barrier(ranks)):
-            into.append(replace(event, t=None, step=None, at=event.at or OPENING))
-    for event in log.between(start, stop):
-        into.append(event)
-    if stop < len(log) and not growing:
-        sentence = f"The {len(log) - stop:,} events that followed these were cut."
-        into.append(ev.Note(ev.UNOBSERVED, sentence, True, step=log[stop - 1].step))
-    else:
-        into.notes += log.notes
-    into.flush()
-    return into
+def cut(log: EventLog, start: int, stop: int, into: EventLog, *, growing: bool = False) -> int:
+    """Give `into` an opening, the events from `start` up to `stop`, and what a check of the log says.
 
-
-def _barrier(ranks: list[int]) -> Iterator[ev.Event]:
-    """Every rank sees the whole opening done."""
-    if len(ranks) > 1:
-        first, *others = ranks
-        yield from (ev.Record(f"{OPENING}@{rank}", rank=rank) for rank in others)
-        yield from (ev.Sync(f"{OPENING}@{rank}", rank=first) for rank in others)
-        yield ev.Record(f"{OPENING}@{first}", rank=first)
-        yield from (ev.Sync(f"{OPENING}@{first}", rank=rank) for rank in others)
-
-
-def _requests_in(event: ev.Event) -> list[str]:
-    return [name for field in ("request", "holder", "by") if (name := getattr(event, field, None))]
-
-
-def _opening(log: EventLog, start: int, named: set[str]) -> Iterator[ev.Event]:
+    If `growing`, the events from `stop` on will follow. Returns how far the kept events' indexes moved.
+    """
+    # An earlier cut may have left nothing of a rank but its findings.
+    ranks = sorted({rank for event in log for rank in _ranks(event)})
     state = State(log)
     state.advance(start)
-    head = _Head(log, start)
-    yield from head.standing
-    kinds = sorted({*state.cut_findings, *(finding.kind for finding in state.ledger.findings())})
-    decided: dict[int, dict[str, int]] = defaultdict(dict)
-    for group, votes in state.decisions.groups.items():
-        for rank, taken in votes.taken.items():
-            decided[rank][group] = taken
-    for rank in sorted(decided) or [head.standing[0].rank if head.standing else 0]:
-        yield ev.Cut(kinds, decided[rank], rank=rank)
+    opening = Opening(state, growing)
+    for event in opening.events(stop, ranks) if start else ():
+        into.append(event)
+    shift = len(into) - start
+    for event in log.between(start, stop):
+        # The line added below takes the place of an earlier check, whose indexes are now stale.
+        into.append(ev.Checked(step=event.step, rank=event.rank) if isinstance(event, ev.Checked) else event)
 
-    blocks = [event for pool in state.pools.values() for event in _blocks(pool)]
-    tables = [
-        replace(last, start=0, blocks=state.accesses.tables.rows[key])
-        for key, last in head.tables.items()
-        if last.row is not None or last.request not in head.finished or last.request in named
-    ]
-    stores = [
-        replace(first, pool=pool, block=block, copies=number)
-        for first, copies in head.nodes.values()
-        for pool, (block, number) in copies.items()
-    ]
-    kept = named | {name for event in (*blocks, *tables, *stores) for name in _requests_in(event)}
-    kept |= state.chains.keys() - list(head.finished)[:-LATE_MENTIONS]
-    yield from _requests(log, start, kept)
-    yield from (*blocks, *tables, *stores)
-    yield from (finish for name, finish in head.finished.items() if name in kept)
+    state.advance(stop if growing else len(log))
+    gaps = list(lasting_gaps(state))
+    if growing and any(slots.index < start for slots in state.accesses.contents.undecided):
+        gaps.append("Reads were dropped before the tokens came that would judge them.")
+    stamp: dict[str, Any] = {"rank": ranks[0], "step": log[stop - 1].step}
+    into.extend([ev.Note(ev.INCOMPLETE, gap, True, **stamp) for gap in dict.fromkeys(gaps)])
 
+    def new_index(index: int) -> int:
+        """The `cut` line stands for each event before the stretch, and the `checked` line for those after."""
+        if index < start:
+            return len(opening.standing)
+        return index + shift if index < stop else len(into)
 
-class _Head:
-    """What the events before a cut leave standing, besides that which the checks keep."""
-
-    def __init__(self, log: EventLog, stop: int) -> None:
-        self.standing: list[ev.Event] = []
-        self.finished: dict[str, ev.Finish] = {}
-        self.tables: dict[str, ev.Table] = {}
-        self.nodes: dict[ev.Name, tuple[ev.Store, dict[str, tuple[int | None, int]]]] = {}
-        """The line that describes each node, and its block and number of copies by pool."""
-        for event in log.between(0, stop):
-            match event:
-                case ev.Table():
-                    self.tables[table_key(event)] = event
-                case ev.Store():
-                    self._store(event)
-                case ev.Evict():
-                    self._evict(event)
-                case ev.Finish():
-                    self.finished[event.request] = event
-                case (
-                    ev.Config()
-                    | ev.Pool()
-                    | ev.Vocab()
-                    | ev.Group()
-                    | ev.Note(what=ev.UNOBSERVED | ev.INCOMPLETE)
-                ):
-                    self.standing.append(event)
-
-    def _store(self, event: ev.Store) -> None:
-        first, copies = self.nodes.get(event.node) or (event, {})
-        copies[event.pool] = event.block, event.copies
-        self.nodes[event.node] = first if first.tokens or not event.tokens else event, copies
-
-    def _evict(self, event: ev.Evict) -> None:
-        copies = self.nodes[event.node][1] if event.node in self.nodes else {}
-        if (gone := copies.pop(event.pool, None)) and event.copies:
-            copies[event.pool] = gone[0], event.copies
-        if not copies:
-            self.nodes.pop(event.node, None)
+    findings = reindexed(state.ledger.findings(), new_index)
+    dropped = sum(check.dropped for check in state.checks) + (0 if growing else len(log) - stop)
+    checked = ev.Checked(findings, ranks, unchecked_hit_tokens(state), dropped, **stamp)
+    if growing:
+        checked.lossy = opening.lossy or any(check.lossy for check in state.checks)
+        checked.ordered = _ordered_streams(state, opening.accesses, ranks)
+    into.append(checked)
+    into.remarks += log.remarks
+    into.flush()
+    return shift
 
 
-def _requests(log: EventLog, stop: int, names: set[str]) -> Iterator[ev.Event]:
-    requests: dict[str, tuple[ev.Request, list[int]]] = {}
-    for event in log.between(0, stop):
-        match event:
-            case ev.Request() if event.request in names:
-                requests[event.request] = event, list(event.tokens)
-            case ev.Append() if event.request in requests:
-                requests[event.request][1].extend(event.tokens)
-            case ev.Rollback() if event.request in requests:
-                del requests[event.request][1][event.length :]
-    for name, (request, tokens) in requests.items():
-        yield replace(request, tokens=tokens[: len(request.tokens)])
-        if reply := tokens[len(request.tokens) :]:
-            yield ev.Append(name, reply, rank=request.rank)
+def _ranks(event: ev.Event) -> list[int]:
+    return [event.rank, *event.ranks] if isinstance(event, ev.Checked) else [event.rank]
 
 
-def _blocks(pool: PoolShadow) -> Iterator[ev.Event]:
-    known: list[int] = []
-    unknown: list[int] = []
-    holds: dict[str, list[int]] = defaultdict(list)
-    contents: list[Content] = []
-    for number, block in pool.blocks.items():  # free ones too: a use after free finds their content
-        whole = _read(block, contents)
-        if not block.unclaimed:
-            (known if whole else unknown).append(number)
-        for holder, references in block.holders.items():
-            holds[holder] += [number] * len(references)
+def _ordered_streams(state: State, dropped: dict[str, int], ranks: list[int]) -> list[str] | None:
+    """The streams that follow each lane's last dropped access. None if the hosts saw those done."""
+    races = state.accesses.races
 
-    def own(op: type[ev.Ownership], blocks: list[int], holder: str) -> list[ev.Event]:
-        return [op(pool.name, blocks, holder, rank=pool.event.rank)] if blocks else []
+    def follows(stream: str | None, rank: int = 0) -> bool:
+        clock = races.ordering.clocks.get(lane_of(stream, rank), {})
+        return all(clock.get(lane, -1) >= index for lane, index in dropped.items())
 
-    yield from own(ev.Alloc, known, OPENING) + own(ev.Adopt, unknown, OPENING)
-    contents.sort(key=lambda content: content[:3])
-    for request, group in groupby(contents, lambda content: content.request):
-        written = list(group)
-        numbers = sorted({content.slot // pool.size for content in written})
-        blocks = [number for number in numbers if not pool.blocks[number].unclaimed]
-        yield from own(ev.Hold, blocks, request)
-        yield from _writes(pool, written)
-        yield from own(ev.Release, blocks, request)
-    for holder, blocks in holds.items():
-        yield from own(ev.Hold, blocks, holder)
-    yield from own(ev.Release, known + unknown, OPENING)
-
-
-def _read(block: Block, contents: list[Content]) -> bool:
-    """Add what writes can bring back. Returns whether the other slots are all unwritten."""
-    pool, whole = block.pool, True
-    for offset in range(pool.size):
-        label, *others = (settle(shadow.labels[offset]) for shadow in block.shadows)
-        fact, alike = block.shadows[0].facts[offset], all(other == label for other in others)
-        if (
-            alike
-            and fact
-            and (writer := fact.origin.chain)
-            and _is_current(label, writer, offset + fact.shift)
-        ):
-            origin, position, digest = fact.origin, offset + fact.shift, None
-            facts = [shadow.facts[offset] for shadow in block.shadows]
-            if (
-                origin.digests
-                and (origin.part, origin.pool.dtype, origin.pool.event.digest)
-                == (pool.whole, pool.dtype, pool.event.digest)
-                and all(other and other.origin is origin for other in facts)
-            ):
-                digest = origin.digests[position - origin.start]
-            contents.append(Content(writer.name, position, block.number * pool.size + offset, digest))
-        elif not alike or label is not UNWRITTEN:
-            whole = False
-    return whole
-
-
-def _is_current(label: object, writer: Chain, position: int) -> bool:
-    """Whether writing that position again would give this label. After a rollback it may not."""
-    if isinstance(label, Pending):
-        return label.future is writer.future
-    return position + 1 < len(writer.labels) and writer.labels[position + 1] == label
-
-
-def _writes(pool: PoolShadow, contents: list[Content]) -> Iterator[ev.Write]:
-    runs: list[list[Content]] = []
-    open_at: dict[tuple[int, bool], list[list[Content]]] = defaultdict(list)  # by the position that is next
-    for content in contents:
-        waiting = open_at[content.position, content.digest is None]
-        run = waiting.pop(0) if waiting else []
-        if not run:
-            runs.append(run)
-        run.append(content)
-        open_at[content.position + 1, content.digest is None].append(run)
-    for run in runs:
-        digests = [content.digest for content in run if content.digest is not None]
-        slots = [content.slot for content in run]
-        yield ev.Write(
-            pool.name, run[0].request, run[0].position, slots, digests=digests or None, rank=pool.event.rank
-        )
+    known = [lane.removeprefix("stream:") for lane in races.ordering.clocks if lane.startswith("stream:")]
+    streams = None if all(follows(None, rank) for rank in ranks) else set(filter(follows, known))
+    for earlier in races.ordered.values():  # what earlier cuts dropped
+        streams = set(earlier) if streams is None else streams.intersection(earlier)
+    return None if streams is None else sorted(streams)

@@ -13,6 +13,7 @@ from kvscope.log.events import Event
 from kvscope.log.files import StrPath
 from kvscope.log.store import EventLog
 from kvscope.trace.loading import load
+from kvscope.trace.numbering import check_keys, number_ranks
 from kvscope.trace.renaming import Renamer, Shared
 from kvscope.trace.survey import Survey
 from kvscope.trace.trace import Trace
@@ -21,7 +22,8 @@ from kvscope.trace.trace import Trace
 def merge(logs: Iterable[Trace | StrPath]) -> Trace:
     """One trace from those of several processes, given as traces or paths.
 
-    Ranks. The n-th log is rank n, unless the logs' own `rank` fields already tell them apart.
+    Ranks. A log's own `rank` fields number it, if they tell the logs apart. Else files whose names differ
+    only in a number go by that number, and other logs by their place. A file named twice is read once.
 
     Order. Each log keeps its own order. A message is a `record` with no stream, under a name that only one
     log records. Another log's `sync` or `wait` of that name comes after it: the n-th after the n-th record,
@@ -31,7 +33,7 @@ def merge(logs: Iterable[Trace | StrPath]) -> Trace:
     Names. Pools, streams, other events, launches, ids, nodes and holders become "name@rank". Messages,
     groups, "cache" and requests keep their names. A request's tokens are given once, by the first rank to
     know them, and its `finish` by the last. Requests of one name whose tokens or identities disagree, or
-    that are rolled back, stay apart as "name@rank". There is one `end`, if every log has one.
+    that are rolled back, stay apart as "name@rank". One `end` stands for the logs that have one.
 
     Storage. Pools of tier "storage" with the same block size, layers and heads become one, under the first's
     name, if several logs have them. Each log numbers its own blocks from 0 up, a new one for each put.
@@ -41,55 +43,59 @@ def merge(logs: Iterable[Trace | StrPath]) -> Trace:
     The `adopt` becomes a `hold` of the blocks that were put. If the put is in no log, it stays an `adopt`.
 
     Memory grows with the requests' tokens and the names of events, and not with other lines. Raises
-    `TraceError` for a log that does not load, or for logs that wait for each other.
+    `TraceError` for a log that does not load, or for logs that cannot be of one run.
     """
     if isinstance(logs, Trace | str | os.PathLike):
         raise TypeError("merge takes a list of traces or paths, one for each rank")
-    surveys = [Survey(_open(log)) for log in logs]
-    shared = Shared(surveys)
-    ranks = [_Rank(Renamer(rank, one, shared)) for rank, one in zip(_ranks(surveys), surveys, strict=True)]
+    sources = _distinct(logs)
+    surveys = [Survey(source.log if isinstance(source, Trace) else load(source).log) for source in sources]
+    shared, numbers = Shared(surveys), number_ranks(sources, surveys)
+    check_keys(surveys, bool(shared.stores))
     merged, once = EventLog(), _Once(surveys)
+    ranks = [_Rank(Renamer(rank, one, shared), merged) for rank, one in zip(numbers, surveys, strict=True)]
     for line in _interleave(sorted(ranks, key=lambda rank: rank.number)):
         for kept in once.keep(line):
             merged.append(kept)
-    if once.end and all(survey.ended for survey in surveys):
-        merged.append(once.end)
-    merged.notes += [
-        f"rank {rank.number}: {note}" for rank in ranks for note in rank.renamer.survey.log.notes
-    ]
+    if once.end:
+        ended = sorted(rank.number for rank in ranks if rank.renamer.survey.ended)
+        merged.extend(
+            [replace(once.end, ranks=ended if len(ended) < len(ranks) else None), *once.last_checks]
+        )
+    for rank in ranks:
+        merged.notes += [f"rank {rank.number}: {note}" for note in rank.renamer.survey.log.notes]
+    cut_apart = any(survey.cut_short or (survey.was_cut and shared.stores) for survey in surveys)
+    if cut_apart and len(surveys) > 1:
+        merged.notes.append("the logs were cut one by one, so their ranks were not compared throughout")
     merged.remarks += dict.fromkeys(remark for survey in surveys for remark in survey.log.remarks)
     return Trace(merged)
 
 
-def _open(log: Trace | StrPath) -> EventLog:
-    if isinstance(log, Trace):
-        return log.log
-    if not isinstance(log, str | os.PathLike):
-        raise TypeError(f"merge takes traces or paths, and got {log!r:.80}")
-    return load(log).log
-
-
-def _ranks(surveys: Sequence[Survey]) -> list[int]:
-    if not surveys:
+def _distinct(logs: Iterable[Trace | StrPath]) -> list[Trace | StrPath]:
+    sources: dict[object, Trace | StrPath] = {}
+    for log in logs:
+        if not isinstance(log, Trace | str | os.PathLike):
+            raise TypeError(f"merge takes traces or paths, and got {log!r:.80}")
+        sources.setdefault(log if isinstance(log, Trace) else os.path.realpath(log), log)
+    if not sources:
         raise ValueError("there are no logs to merge")
-    for number, survey in enumerate(surveys):
-        if len(survey.ranks) > 1:
-            raise TraceError(f"log {number} holds {len(survey.ranks)} ranks; merge takes one log for each")
-    own = [min(survey.ranks, default=0) for survey in surveys]
-    return own if len(set(own)) == len(own) else list(range(len(own)))
+    return list(sources.values())
 
 
 class _Rank:
     """A log, and how far it has been read."""
 
-    def __init__(self, renamer: Renamer) -> None:
+    def __init__(self, renamer: Renamer, merged: EventLog) -> None:
         self.renamer = renamer
         self.number = renamer.rank
-        self.step = -1
+        self.step = self._index = -1
+        self._merged = merged
         self._lines = iter(renamer.survey.log)
         self.advance()
 
     def advance(self) -> None:
+        if self._index in self.renamer.survey.cited:
+            self.renamer.indexes[self._index] = len(self._merged) - 1
+        self._index += 1
         self.head = next(self._lines, None)
         self.awaited = self.renamer.awaited(self.head) if self.head else None
         if self.head and self.head.step is not None:
@@ -130,6 +136,8 @@ class _Once:
 
     def __init__(self, surveys: Sequence[Survey]) -> None:
         self.end: events.End | None = None
+        self.last_checks: list[events.Checked] = []  # they cover their log's `end`, so they must follow it
+        self._ended: set[int] = set()
         self._unfinished = Counter(name for survey in surveys for name in survey.finished)
         self._said: Counter[object] = Counter()  # how many items of a topic the merged trace has
         self._reached: Counter[object] = Counter()  # and how many each rank has got through
@@ -163,6 +171,10 @@ class _Once:
                 return [replace(line, tokens=tokens, texts=texts)] * bool(new)
             case events.End():
                 self.end = line
+                self._ended.add(line.rank)
+                return []
+            case events.Checked() if line.rank in self._ended:
+                self.last_checks.append(line)
                 return []
         return [line]
 

@@ -4,7 +4,7 @@ import os
 import re
 import struct
 from array import array
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,16 +17,27 @@ from kvscope.analysis.identities import canonical
 from kvscope.log import digests as bits
 from kvscope.log import events as ev
 from kvscope.log.files import StrPath
-from kvscope.log.store import EventLog
 
 Key = bytes | StrPath | None
 
 _LABEL = 1 << 52  # above every token id, and exact in JavaScript
 _PIECE, _PIECES = 128, 4096  # the labels of this many pieces of prompts are kept, in about 25 MB
+_AWAITING = 1 << 16  # a recording keys late digests for this many of the latest accesses
 _link, _head = struct.Struct("<17sQq").pack, struct.Struct("<Q24x").unpack
-_WITHHELD = "The source noted something that it could not see; the text is withheld."
-_WORD = re.compile(r"[\w-]{1,24}")
-_EXCEPTION = re.compile(r"[\w.]{1,80}(Error|Exception|Interrupt)(?=:|$)")
+_SENTENCE_WITHHELD = "The source noted something that it could not see; the text is withheld."
+_FINISH_REASONS = (
+    "stop",
+    "length",
+    "abort",
+    "aborted",
+    "error",
+    "eos",
+    "repetition",
+)
+"""Any other may quote a stop string."""
+
+WITHHELD, TEXT_WITHHELD = "(withheld)", "(its text is withheld)"
+EXCEPTION = re.compile(r"[\w.]{0,80}(Error|Exception|Interrupt)(?=:|$| \()")
 
 
 def secret(key: Key) -> bytes:
@@ -67,6 +78,14 @@ class _Request(NamedTuple):
     labels: list[int]  # [n] is that of the first n tokens
 
 
+class _Context(NamedTuple):
+    """What an access's digests are keyed with."""
+
+    labels: list[int]
+    start: int
+    ours: bool  # the digests follow kvscope.log.digests
+
+
 @dataclass(slots=True)
 class _Node:
     name: int
@@ -85,17 +104,24 @@ class Labeller:
     def __init__(self, key: Key = None, remember: int | None = None) -> None:
         # BLAKE2 has no length extension, so a key in front is a MAC, at half the cost of its keyed mode.
         self._key = blake2s(secret(key)).digest()[:16]
+        self._key_id = self._hash("key")[:8].hex()
         self._token_key = self._key + b"t"
         self._piece = lru_cache(_PIECES)(partial(_piece, self._token_key))
         self._remember = remember
         self._requests: dict[str | None, _Request] = {}
         self._finished: deque[str] = deque()
         self._nodes: dict[ev.Name, _Node] = {}
+        self._our_digests: set[str] = set()  # pools
+        self._awaiting: OrderedDict[ev.Name, _Context] = OrderedDict()  # by the `id` of an access
+        self._decided: Counter[tuple[str, int]] = Counter()  # by group and rank
         self._rules: dict[type[ev.Event], Callable[[Any], None]] = {
             ev.Config: self._config,
             ev.Vocab: self._vocab,
-            ev.Note: self._valued,
-            ev.Decide: self._valued,
+            ev.Pool: self._pool,
+            ev.Cut: self._cut,
+            ev.Note: self._note,
+            ev.Decide: self._decide,
+            ev.Digest: self._late_digests,
             ev.Error: self._error,
             ev.Request: self._request,
             ev.Append: self._append,
@@ -112,8 +138,8 @@ class Labeller:
         for event in events:
             if rule := rules.get(type(event)):
                 rule(event)
-            elif digests := getattr(event, "digests", None):  # no call for most accesses, which have none
-                event.digests = list(map(self._digest, digests))  # type: ignore[attr-defined]
+            elif isinstance(event, ev.Access) and (event.digests or event.id is not None):
+                self._access(event)
 
     def _prompt(self, tokens: list[int], identity: object) -> list[int]:
         """The label of each prefix, from the empty one. A prefix that comes again is not hashed again."""
@@ -126,44 +152,58 @@ class Labeller:
     def _hash(self, value: object) -> bytes:
         return blake2s(b"%bv%b" % (self._key, ascii(value).encode())).digest()
 
-    def _value(self, value: Any) -> Any:
-        return (
-            value
-            if value is None or isinstance(value, bool)
-            else "#" + self._hash(canonical(value))[:8].hex()
-        )
+    def tag(self, value: Any) -> str:
+        return self._hash(canonical(value))[:6].hex()
+
+    def keyed(self, value: Any) -> str:
+        """Equal only for equal values. Give a token with its context, or equal ones can be counted."""
+        return "#" + self._hash(canonical(value))[:8].hex()
 
     def node_name(self, node: ev.Name) -> int:
         return int(_head(self._hash(node))[0]) >> 12 | _LABEL
 
     def _identity(self, identity: dict[str, Any]) -> dict[str, Any]:
-        return {field: self._value(value) for field, value in identity.items()}
+        return {field: self.keyed(value) for field, value in identity.items()}
 
     def _settings(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return {k: v if isinstance(v, int | float) else self._value(v) for k, v in settings.items()}
+        """Questions need to know which are off, as a temperature of 0 is."""
+        return {k: v if not v or v is True else self.keyed(v) for k, v in settings.items()}
 
     def _config(self, event: ev.Config) -> None:
-        event.key = self._hash("key")[:8].hex()
+        event.key = self._key_id
         if not event.public:
             event.settings = self._settings(event.settings)
+
+    def _pool(self, event: ev.Pool) -> None:
+        event.key = self._key_id
+        if event.digest == bits.SCHEME:
+            self._our_digests.add(event.pool)
+
+    def _cut(self, event: ev.Cut) -> None:
+        for group, taken in event.decided.items():
+            self._decided[group, event.rank] = taken
 
     def _vocab(self, event: ev.Vocab) -> None:
         event.tokens, event.texts = [], []
 
-    def _valued(self, event: ev.Note | ev.Decide) -> None:
+    def _note(self, event: ev.Note) -> None:
         if not event.public:
-            unseen = isinstance(event, ev.Note) and event.what == ev.UNOBSERVED
-            event.value = _WITHHELD if unseen else self._value(event.value)
+            event.value = _SENTENCE_WITHHELD if event.what in (ev.UNOBSERVED, ev.INCOMPLETE) else WITHHELD
+
+    def _decide(self, event: ev.Decide) -> None:
+        self._decided[event.group, event.rank] += 1
+        if not event.public:
+            event.value = self.keyed([self._decided[event.group, event.rank], event.value])
 
     def _error(self, event: ev.Error) -> None:
-        kind = _EXCEPTION.match(event.message)
-        event.message = f"{kind[0] if kind else 'an error'} (its text is withheld)"
+        kind = EXCEPTION.match(event.message)
+        event.message = f"{kind[0] if kind else 'an error'} {TEXT_WITHHELD}"
 
     def _request(self, event: ev.Request) -> None:
         event.identity = self._identity(event.identity)
         labels = self._prompt(event.tokens, tuple(event.identity.items()))
         self._requests[event.request], event.tokens = _Request(list(event.tokens), labels), labels[1:]
-        event.spans = [(start, self._value(key)) for start, key in event.spans]
+        event.spans = [(start, self.keyed([start, key])) for start, key in event.spans]
         event.options = self._settings(event.options)
 
     def _append(self, event: ev.Append) -> None:
@@ -174,27 +214,54 @@ class Labeller:
 
     def _rollback(self, event: ev.Rollback) -> None:
         if request := self._requests.get(event.request):
+            if self._awaiting:  # digests still to come need the labels as they were
+                request = self._requests[event.request] = _Request(request.tokens, request.labels[:])
             del request.tokens[event.length :], request.labels[event.length + 1 :]
 
     def _finish(self, event: ev.Finish) -> None:
-        if event.reason and not _WORD.fullmatch(event.reason):  # it may quote a stop string
-            event.reason = self._value(event.reason)
+        if event.reason and event.reason not in _FINISH_REASONS:
+            event.reason = "other"
         if self._remember is not None:
             if request := self._requests.get(event.request):  # a late token needs only the last label
-                del request.tokens[:], request.labels[:-1]
+                self._requests[event.request] = _Request([], request.labels[-1:])
             self._finished.append(event.request)
             if len(self._finished) > self._remember:
                 self._requests.pop(self._finished.popleft(), None)
 
-    def _digest(self, digest: ev.Name) -> ev.Name:
-        if not isinstance(digest, int) or digest >> 63:
-            return self._hash(digest)[:8].hex()
+    def _access(self, event: ev.Access) -> None:
+        _, labels = self._requests.get(event.request) or ([], [])
+        whole = labels[:1] == [0]  # and not forgotten at its finish
+        context = _Context(labels if whole else [], event.start, event.pool in self._our_digests)
+        if event.id is not None:
+            self._awaiting[event.id] = context
+            self._awaiting.move_to_end(event.id)
+            if self._remember is not None and len(self._awaiting) > _AWAITING:
+                self._awaiting.popitem(last=False)
+        if event.digests is not None:
+            event.digests = self._digests(event.digests, context, 0)
+
+    def _late_digests(self, event: ev.Digest) -> None:
+        context = self._awaiting.get(event.of)
+        event.digests = self._digests(event.digests, context, event.offset) if context else []
+
+    def _digests(self, digests: list[ev.Name], context: "_Context", offset: int) -> list[ev.Name]:
+        """A first layer's digest depends on one token, so each is keyed with the prefix that it stands for.
+
+        Those of positions whose token is not known are dropped.
+        """
+        first = context.start + offset + 1
+        pairs = zip(digests, context.labels[first : first + len(digests)], strict=False)
+        return [self._digest(digest, label, context.ours) for digest, label in pairs]
+
+    def _digest(self, digest: ev.Name, label: int, ours: bool) -> int:
+        whole = int.from_bytes(self._hash((label, digest))[:8]) >> 1
+        if not ours or not isinstance(digest, int) or digest >> 63:
+            return whole
         if digest == bits.BLANK:
             return digest
         # Part by part, so that a finding can still tell NaN, or permuted heads.
-        unordered = int.from_bytes(self._hash([digest >> bits.UNORDERED_SHIFT])[:4])
-        ordered = int.from_bytes(self._hash(digest)[:4]) >> 2
-        return unordered << bits.UNORDERED_SHIFT | ordered << bits.ORDERED_SHIFT | digest & bits.NAN_BIT
+        unordered = int.from_bytes(self._hash([label, digest >> bits.UNORDERED_SHIFT])[:4])
+        return unordered << bits.UNORDERED_SHIFT | whole >> 33 << bits.ORDERED_SHIFT | digest & bits.NAN_BIT
 
     def _known(self, node: ev.Name) -> int:
         return self._nodes[node].name if node in self._nodes else self.node_name(node)
@@ -230,13 +297,3 @@ class Labeller:
             node.pools.discard(event.pool)
             if not node.pools:
                 del self._nodes[name]
-
-
-def private(log: EventLog, key: Key = None) -> EventLog:
-    """A copy with no prompt in it. Each event keeps its index."""
-    labeller, hidden = Labeller(key), EventLog()
-    for event in log:
-        labeller.hide([copy := event.__copy__()])  # type: ignore[attr-defined]
-        hidden.append(copy)
-    hidden.notes += log.notes
-    return hidden

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvscope.log import events
 from kvscope.log.chunks import TraceError
 from kvscope.log.events import CACHE, Event
+from kvscope.log.findings import Finding, reindexed, rewritten
 from kvscope.trace.survey import Survey, clashing_requests, shared_stores
 
 _PRIVATE = {"stream", "launch", "id", "of", "node", "parent", "partial"}
@@ -46,6 +47,8 @@ class Renamer:
         self._unpublished: dict[Block, None] = {}
         self._offered: list[Block] = []
         self._adopted: dict[Block, int] = {}
+        self.indexes: dict[int, int] = {}
+        """Where the events that saved findings name have gone."""
 
     def awaited(self, event: Event) -> str | None:
         """The message from another rank that `event` must follow, by its merged name."""
@@ -66,6 +69,8 @@ class Renamer:
         """Call it once for each line, in order."""
         if isinstance(event, events.Pool) and event.pool in self._shares:
             return [replace(self._shares[event.pool].pool, rank=self.rank)]
+        if isinstance(event, events.Checked):
+            return [self._checked(event)]
         if isinstance(event, events.Adopt):
             offered, self._offered = self._offered, []
             if [pool for pool, _ in offered] == [self._pool(event.pool)] * len(event.blocks):
@@ -79,6 +84,17 @@ class Renamer:
         }
         line = replace(event, rank=self.rank, **fields)
         return [line, *self._follow_puts(event, line)] if self._stores else [line]
+
+    def _checked(self, event: events.Checked) -> events.Checked:
+        def rename(finding: Finding) -> Finding:
+            request = finding.request and self._field(event, "request", finding.request)
+            return replace(finding, pool=finding.pool and self._pool(finding.pool), request=request)
+
+        # The checker takes an index past the line itself for that line.
+        moved = reindexed(event.findings, lambda index: self.indexes.get(index, 1 << 62))
+        ordered = event.ordered and [self._private(stream) for stream in event.ordered]
+        ranks = [self.rank] if event.ranks else []
+        return replace(event, rank=self.rank, ranks=ranks, findings=rewritten(moved, rename), ordered=ordered)
 
     def _follow_puts(self, event: Event, line: Event) -> list[Event]:
         stores = self._stores

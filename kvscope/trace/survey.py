@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kvscope.analysis.identities import canonical
 from kvscope.log import events
 from kvscope.log.chunks import TraceError
+from kvscope.log.findings import walk
 from kvscope.log.store import EventLog
 
 SHARED_TIER = "storage"
@@ -21,7 +22,11 @@ class Survey:
     def __init__(self, log: EventLog) -> None:
         self.log = log
         self.ranks: set[int] = set()
-        self.ended = False
+        self.ended = self.was_cut = self.cut_short = False
+        self.key: str | None = None
+        self.groups: dict[str, list[int]] = {}
+        self.decides: set[str] = set()  # the groups in which it does
+        self.cited: set[int] = set()  # the events that its saved findings name
         self.stores: dict[str, events.Pool] = {}
         self.extents: Counter[str] = Counter()  # of each store: one past the last block in use
         self.identities: dict[str, str] = {}
@@ -37,6 +42,7 @@ class Survey:
         self.ranks.add(event.rank)
         if isinstance(event, events.Access):  # most of a log
             return
+        self.key = getattr(event, "key", None) or self.key
         match event:
             case events.Record(stream=None):
                 self.sent[event.event] += 1
@@ -60,6 +66,16 @@ class Survey:
                 self.finished.add(event.request)
             case events.End():
                 self.ended = True
+            case events.Group():
+                self.groups[event.group] = event.ranks
+            case events.Decide():
+                self.decides.add(event.group)
+            case events.Cut():
+                self.was_cut = True
+            case events.Checked():
+                self.cut_short |= event.dropped > 0
+                for finding in walk(event.findings):
+                    self.cited.update([finding.index, *(site.index for site in finding.sites)])
 
 
 class Share(NamedTuple):

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from kvscope.analysis.answers import moment
 from kvscope.analysis.checks import Finding
 from kvscope.log.events import Request
-from kvscope.log.files import StrPath, replacing
+from kvscope.log.files import StrPath, check_target, replacing
 from kvscope.log.store import EventLog
 from kvscope.trace import Trace, load
 from kvscope.trace.cutting import cut, span
-from kvscope.trace.private import Key, Labeller, private, secret
+from kvscope.trace.merge import merge
+from kvscope.trace.private import Key
+from kvscope.trace.sharing import Sharer
 
 SUFFIXES = {
     **dict.fromkeys((".html", ".htm"), "html"),
@@ -24,6 +26,9 @@ SUFFIXES = {
 }
 FORMATS = tuple(dict.fromkeys(SUFFIXES.values()))
 _WRITERS = {"html": "widgets.document", "markdown": "triage.markdown", "perfetto": "triage.perfetto"}
+
+Steps = tuple[int | None, int | None] | slice | None
+Selection = dict[str, Any] | Finding | None
 
 
 class Shown(NamedTuple):
@@ -39,18 +44,19 @@ def export(
     path: StrPath,
     *,
     format: str | None = None,
-    steps: tuple[int | None, int | None] | slice | None = None,
+    steps: Steps = None,
     cursor: int | None = None,
-    selection: dict[str, Any] | Finding | None = None,
+    selection: Selection = None,
     prompts: bool = False,
+    names: bool = False,
     key: Key = None,
     force: bool = False,
 ) -> Path:
-    """Write a view, an engine, a recording, a trace or a trace file to `path`, and return that.
+    """Write a view, an engine, a recording, a trace, a file or a list of ranks to `path`, and return that.
 
     The name gives the format: .html, .md, .pftrace, or .kvtrace and .jsonl. `steps=(first, last)` keeps only
     those. A page opens at a view's cursor and selection, or else at the first finding. Tokens become keyed
-    labels unless `prompts` is true.
+    labels, and names get aliases. `names` keeps the names, and `prompts` keeps everything.
     """
     format = format or SUFFIXES.get(Path(path).suffix.lower())
     if format not in FORMATS:
@@ -58,11 +64,22 @@ def export(
             f"cannot tell how to write {os.fspath(path)}: end its name in .html, .md, .pftrace or .kvtrace, "
             f"or give a format ({', '.join(FORMATS)})"
         )
-    if isinstance(source, str | os.PathLike):
-        if os.path.exists(path) and os.path.samefile(source, path):
-            raise ValueError(f"an export must not replace its own source, {os.fspath(source)}")
+    check_target(path, force)
+    if isinstance(source, list | tuple):
+        source = merge(source)
+    elif isinstance(source, str | os.PathLike):
         source = load(source)
-    shown = _prepare(source, steps, cursor, selection, None if prompts else secret(key))
+    whole = getattr(source, "trace", source)
+    if not isinstance(whole, Trace):
+        raise TypeError(f"export takes a view, an engine, a trace or a path, not {type(source).__name__}")
+    if not len(whole):
+        raise ValueError("nothing has been recorded yet, so there is nothing to export")
+
+    shown = _place(source, whole, cursor, selection)
+    if not prompts:
+        shown = _shared(shown, Sharer(key, names))
+    if steps is not None:
+        shown = _cut(shown, steps)
     if format == "trace":
         shown.trace.save(path, force=force)
     else:
@@ -73,18 +90,7 @@ def export(
     return Path(path)
 
 
-def _prepare(
-    source: Any,
-    steps: tuple[int | None, int | None] | slice | None,
-    cursor: int | None,
-    selection: dict[str, Any] | Finding | None,
-    key: bytes | None,
-) -> Shown:
-    whole = getattr(source, "trace", source)
-    if not isinstance(whole, Trace):
-        raise TypeError(f"export takes a view, an engine, a trace or a path, not {type(source).__name__}")
-    if not len(whole):
-        raise ValueError("nothing has been recorded yet, so there is nothing to export")
+def _place(source: Any, whole: Trace, cursor: int | None, selection: Selection) -> Shown:
     if selection is None:
         selection = getattr(source, "selection", None)
     if not isinstance(selection, dict | Finding | None):
@@ -96,41 +102,43 @@ def _prepare(
         selection = found[number] if len(selection) == 1 else selection
     if cursor is None:
         cursor = selection.index if isinstance(selection, Finding) else getattr(source, "cursor", None)
-
     if cursor is not None and not -len(whole) <= cursor < len(whole):
         raise ValueError(f"event {cursor} is outside this trace of {len(whole)} events")
-
-    log = whole.log if key is None else private(whole.log, key)
-    start, stop, shift = 0, len(log), 0
-    if steps is not None:
-        start, stop = span(log, *_ends(steps))
-        cut_short = stop < len(log)
-        log = cut(log, start, stop, EventLog())
-        shift = len(log) - cut_short - stop
-    trace = whole if log is whole.log else Trace(log)
-    if trace is not whole:
-        trace.ignore(*whole.ignored)
-
     if cursor is None and not selection:
-        return Shown(trace, None, {})
-    cursor = min(max(moment(whole.log, cursor), start), stop - 1) + shift
-    given = dict(_of_finding(whole, selection) if isinstance(selection, Finding) else selection or {})
-    if given.get("finding") is not None:
-        revealed = whole.findings[given.pop("finding")].index + shift
-        given["finding"] = next((n for n, one in enumerate(trace.findings) if one.index == revealed), None)
-    if "events" in given:
-        given["events"] = [index + shift for index in given["events"] if start <= index < stop]
-    if key is not None and given.get("node") is not None:
-        given["node"] = Labeller(key).node_name(given["node"])
-    request = given.get("request")
-    if (
-        steps is not None
-        and request is not None
-        and not _declares(log, request)
-        and _declares(whole.log, request)
-    ):
-        given["request"] = given["position"] = None
-    return Shown(trace, cursor, given)
+        return Shown(whole, None, {})
+
+    from kvscope.widgets.selection import Selections
+
+    selections = Selections(whole.log)
+    if isinstance(selection, Finding):
+        selection = selections.of_finding(selection, whole.findings)
+    return Shown(whole, moment(whole.log, cursor), selections.check(selection or {}))
+
+
+def _shared(shown: Shown, sharer: Sharer) -> Shown:
+    trace = sharer.copy(shown.trace)
+    aliases: dict[str, Callable[[Any], Any]] = {
+        "request": sharer.names.name,
+        "pool": sharer.names.name,
+        "node": sharer.labeller.node_name,
+    }
+    selection = {k: aliases[k](v) if k in aliases else v for k, v in shown.selection.items()}
+    return Shown(trace, shown.cursor, selection)
+
+
+def _cut(shown: Shown, steps: Steps) -> Shown:
+    whole, cursor, selection = shown.trace, shown.cursor, dict(shown.selection)
+    start, stop = span(whole.log, *_ends(steps))
+    trace = Trace(EventLog())
+    shift = cut(whole.log, start, stop, trace.log)
+    trace.ignore(*whole.ignored)
+    if cursor is not None:
+        cursor = min(max(cursor, start), stop - 1) + shift
+    if "events" in selection:
+        selection["events"] = [index + shift for index in selection["events"] if start <= index < stop]
+    if not any(isinstance(event, Request) and event.request == selection.get("request") for event in trace):
+        selection["request"] = selection["position"] = None
+    return Shown(trace, cursor, selection)
 
 
 def _ends(steps: object) -> tuple[Any, Any]:
@@ -138,13 +146,3 @@ def _ends(steps: object) -> tuple[Any, Any]:
         case tuple(ends) | list(ends) if len(ends) == 2 and all(isinstance(n, Integral | None) for n in ends):
             return ends[0], ends[1]
     raise TypeError(f"steps are a first and a last, such as (10, 20) or (10, None), not {steps!r}")
-
-
-def _declares(log: EventLog, request: str) -> bool:
-    return any(isinstance(event, Request) and event.request == request for event in log)
-
-
-def _of_finding(trace: Trace, finding: Finding) -> dict[str, Any]:
-    from kvscope.widgets.selection import Selections
-
-    return Selections(trace.log).of_finding(finding, trace.findings)

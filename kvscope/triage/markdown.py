@@ -22,12 +22,10 @@ def render(trace: Trace) -> bytes:
 def _paragraphs(trace: Trace) -> Iterator[str]:
     report = trace.check()
     findings, summary = report.findings, report.summary
-    kinds = listing(dict.fromkeys(f"`{finding.kind}`" for finding in findings))
-    verdict = f"{count(len(findings), 'finding')} ({kinds})" if findings else "no findings"
-    yield f"## kvscope: {verdict}"
+    yield f"## kvscope: {report.verdict}"
+    yield _block(report.headline)
     totals = [count(summary[f"{noun}s"], noun) for noun in ("event", "request", "read", "write")]
-    ignored = f" Ignored: {count(len(report.ignored), 'finding')}." if report.ignored else ""
-    yield f"kvscope {version('kvscope')} checked {listing(totals)}.{ignored}"
+    yield f"kvscope {version('kvscope')} checked {listing(totals)}."
     for number, finding in enumerate(findings[:MOST_FINDINGS], 1):
         yield f"### {number}. `{finding.kind}`, at event {finding.index}"
         yield _block(str(finding))
@@ -43,7 +41,8 @@ def _paragraphs(trace: Trace) -> Iterator[str]:
 
 
 def _lineage(trace: Trace, finding: Finding) -> Iterator[str]:
-    if finding.request is not None and finding.position is not None:
+    kept = not isinstance(trace[finding.index], ev.Cut | ev.Checked)
+    if kept and finding.request is not None and finding.position is not None:
         with suppress(ValueError):  # a position that was never written has no history
             story = trace.why(finding.request, finding.position, at=finding.index)
             yield from _folded("Where that KV came from", str(story))

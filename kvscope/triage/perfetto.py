@@ -51,6 +51,9 @@ class _Writer:
         # A cut's opening has no times. It goes just before the rest, and not hours before, at zero.
         begin = max(self._nanoseconds(timed[1]) - (timed[0] + 1) * UNTIMED, 0) if timed else 0
         self._clocks: dict[int, int] = defaultdict(lambda: begin)  # by track: nothing more goes before this
+        report = trace.check()
+        mark = self._event(self._track(0, "verdict"), begin, INSTANT, report.headline)
+        _annotate(mark, not_observed="\n".join(report.not_observed))
         for number, finding in enumerate(self._findings):
             for index in {finding.index, *(site.index for site in finding.sites[:2])}:
                 self._blamed[index].append(number)

@@ -16,11 +16,14 @@ def events(lines):
         yield event
 
 
-def check(lines):
+def log_of(lines):
     log = EventLog()
-    for event in events(lines):
-        log.append(event)
-    return Checker(log).report()
+    log.extend(list(events(lines)))
+    return log
+
+
+def check(lines):
+    return Checker(log_of(lines)).report()
 
 
 def everything(findings):

@@ -95,11 +95,11 @@ def test_a_read_that_was_skipped_as_unchanged_still_races_with_a_later_write():
     ("tokens", "fields", "why"),
     [
         ([1, 9, 3, 4], {}, "Their tokens first differ at position 1."),
-        ([1, 2, 3, 4], {"identity": {"salt": 7}}, "salt is 7 for the reader, absent for the writer"),
+        ([1, 2, 3, 4], {"identity": {"salt": 7}}, "identities differ in salt."),
         (
             [1, 2, 3, 4],
             {"spans": [[3, "cat"]]},
-            'position 3 differ: "cat" for the reader, none for the writer',
+            "position 3 differ.",
         ),
     ],
 )
@@ -251,8 +251,8 @@ def test_digests_are_compared_across_layouts_but_not_across_dtypes(dtype, kinds)
         ({"layout": layout()}, {"layout": "HND"}, "The pool: NHD, float16 (layer 1"),
         ({"layout": layout()}, {"layout": layout(heads=4)}, "other sizes, strides or dtype"),
         ({"ndim": 3}, {"ndim": 5}, "rank 5, but it has rank 3"),
-        ({"layout": layout()}, {"layout": "NHD"}, "No findings"),
-        ({"layout": layout(heads=1)}, {"layout": layout("HND", heads=1)}, "No findings"),
+        ({"layout": layout()}, {"layout": "NHD"}, "clean: "),
+        ({"layout": layout(heads=1)}, {"layout": layout("HND", heads=1)}, "clean: "),
         ({}, {"layout": "NHD"}, "No layout or tensor rank is declared for gpu"),
     ],
 )
@@ -280,6 +280,7 @@ def test_a_declared_rank_that_never_decides_shows_only_at_the_end():
     log.add("group", group="all", ranks=[0, 1])
     log.decide(0, "batch", 1)
     log.decide(0, "batch", 2, group="own")
+    log.pool("its own", rank=1)
     assert log.kinds() == []
     log.add("end")
     assert log.only().message == 'in group "all", rank 0 took 1 decision and rank 1 took 0'

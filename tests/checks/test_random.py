@@ -76,7 +76,7 @@ def test_ignoring_loses_no_occurrence():
         rest = report.ignoring(rules)
         assert total(rest.findings) + total(rest.ignored) == total(report.findings), seed
         assert rest.ignoring(rules) == rest == report.ignoring(rules + rules), seed
-        assert str(rest).count("\n\n") == len(rest.findings)
+        assert all(str(finding) in str(rest) for finding in rest.findings)
 
 
 def test_skipping_blocks_that_were_judged_changes_no_count(monkeypatch):

@@ -241,7 +241,7 @@ def test_a_log_that_shows_nothing_says_so():
     stored = event_log(log.lines)
     stored.notes.append("the file is cut off")
     text = str(Checker(stored).report())
-    assert text.startswith("No findings in 5 events.\nNot observed:\n  The file is cut off.")
+    assert text.startswith("incomplete: the file is cut off (and 1 more gap)\n\nIncomplete:\n")
     for words in (
         "no `end`",
         "no reads",
@@ -262,7 +262,7 @@ def test_a_log_that_shows_everything_has_nothing_to_add():
     for rank in 0, 1:
         log.decide(rank, "batch", 1)
     log.add("end")
-    assert str(log.report()) == "No findings in 11 events."
+    assert str(log.report()) == "clean: checked bounds, contents, order, bytes, layouts, leaks and ranks"
 
 
 def test_reads_without_digests_are_counted():

@@ -70,7 +70,7 @@ def test_a_put_that_is_in_no_log_stays_adopted():
     trace = kvscope.merge([hand_off()[0], rank_with_pool().trace])
     assert len(ops(trace, "adopt")) == 1
     assert trace.findings == []
-    assert ops(trace, "end") == []
+    assert [end.ranks for end in ops(trace, "end")] == [[0]]
 
 
 def test_tokens_are_given_once_however_the_ranks_cut_them():
@@ -152,7 +152,7 @@ def test_a_log_that_is_cut_off_is_merged_up_to_the_cut(tmp_path):
     trace = kvscope.merge([reader, path])
     assert trace.findings == []
     assert trace.log.notes[0].startswith("rank 1: ")
-    assert not any(isinstance(line, events.End) for line in trace)
+    assert [len(line.ranks) for line in trace if isinstance(line, events.End)] == [1]
 
 
 def test_bad_input_is_named():

@@ -13,9 +13,9 @@ MEND = [{"op": "record", "stream": "in", "event": "e"}, {"op": "wait", "stream":
 
 def test_check_exits_by_its_verdict(lines, write, capsys):
     assert main(["check", str(write(lines))]) == 1
-    assert capsys.readouterr().out.startswith("race: ")
+    assert capsys.readouterr().out.startswith("findings: 1 (race); ")
     assert main(["check", str(write([*lines[:-1], *MEND, lines[-1]]))]) == 0
-    assert "No findings" in capsys.readouterr().out
+    assert capsys.readouterr().out.startswith("clean: ")
 
 
 def test_check_prints_json_and_counts_what_it_ignores(lines, write, capsys):
@@ -40,7 +40,7 @@ def test_a_trace_remembers_what_to_ignore(lines, write):
 
 
 def test_a_cut_off_log_says_so(lines, write, capsys):
-    assert main(["check", str(write(write(lines).read_bytes()[:-9]))]) == 0
+    assert main(["check", str(write(write(lines).read_bytes()[:-9]))]) == 3
     assert "line 8 is cut off" in capsys.readouterr().out.lower()
 
 

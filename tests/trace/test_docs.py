@@ -28,7 +28,7 @@ def test_the_recorder_example_finds_its_race(capsys):
         ],
         {},
     )
-    assert capsys.readouterr().out.startswith("race: ")
+    assert capsys.readouterr().out.startswith("findings: 1 (race); ")
 
 
 def test_the_answers_shown_are_those_given(saved):

@@ -12,7 +12,14 @@ from kvscope.log import digests as bits
 from kvscope.log import events as ev
 from kvscope.log.store import EventLog
 from kvscope.trace import Trace
-from kvscope.trace.private import Labeller, private, secret
+from kvscope.trace.private import Labeller, secret
+from kvscope.trace.sharing import Sharer
+
+
+def private(log):
+    """As a recording would have it."""
+    Labeller().hide(copies := [msgspec.structs.replace(event) for event in log])
+    return log_of(copies)
 
 
 def log_of(items):
@@ -30,7 +37,13 @@ def test_random_logs_give_the_same_findings(full):
     kinds = set()
     for seed in range(1500 if full else 150):
         log = log_of(events(random_log(seed)))
-        assert verdicts(private(log)) == verdicts(log), seed
+        assert verdicts(Sharer().copy(Trace(log)).log) == verdicts(log), seed
+        # A recording cannot key the digest of a token that has yet to come, so it may only miss wrong bytes.
+        ours, theirs = (
+            [found for found in verdicts(one) if found[0] != "corrupt-bytes"] for one in (private(log), log)
+        )
+        assert ours == theirs, seed
+        assert len(verdicts(private(log))) <= len(verdicts(log)), seed
         kinds |= {kind for kind, _ in verdicts(log)}
     assert {"foreign-read", "corrupt-bytes", "race"} <= kinds
 
@@ -93,8 +106,10 @@ def test_a_label_is_of_the_whole_prefix_and_of_the_key():
 
 def test_a_keyed_digest_still_tells_blank_nan_and_permuted_heads():
     one = 77 << bits.UNORDERED_SHIFT | 5 << bits.ORDERED_SHIFT
-    Labeller().hide([line := ev.Digest(0, [0, one, one + 2, one | bits.NAN_BIT])])
-    blank, plain, permuted, nan = line.digests
+    lines = [ev.Digest(0, [digest]) for digest in (0, one, one + 2, one | bits.NAN_BIT)]
+    head = ev.Pool("p", 1, 1, digest=bits.SCHEME), ev.Request("a", [1]), ev.Write("p", "a", 0, [0], id=0)
+    Labeller().hide([*head, *lines])
+    blank, plain, permuted, nan = (line.digests[0] for line in lines)
     assert (blank, plain & 1, nan & 1) == (0, 0, 1)
     assert one != plain != permuted
     assert plain >> bits.UNORDERED_SHIFT == permuted >> bits.UNORDERED_SHIFT != 77

@@ -90,7 +90,7 @@ def test_a_cut_trace_keeps_its_finding(tmp_path):
 
 def test_the_report_renders_with_names_as_text(tmp_path, race):
     page = mistune.create_markdown(escape=False)(
-        kvscope.export(wrong_hit(HOSTILE), tmp_path / "r.md").read_text()
+        kvscope.export(wrong_hit(HOSTILE), tmp_path / "r.md", names=True).read_text()
     )
     assert "&lt;img" in page
     assert set(re.findall(r"<(\w+)", page)) == {"h2", "h3", "p", "pre", "code", "details", "summary"}
@@ -163,7 +163,8 @@ def test_the_page_steps_offline_from_where_the_view_stood(race, tmp_path):
             return page.evaluate(f"[...kvscopeStores.values()][0].{expression}")
 
         whole = kvscope.export(view, tmp_path / "whole.html")
-        assert (store(whole, "cursor"), store(whole, "selection")) == (view.cursor, view.selection)
+        selection = view.selection | {"request": "request-4"}
+        assert (store(whole, "cursor"), store(whole, "selection")) == (view.cursor, selection)
         page.get_by_text("Block table").first.click()
         page.keyboard.press("ArrowLeft")
         assert view.cursor - 9 < store(whole, "cursor") < view.cursor
@@ -199,7 +200,7 @@ def test_the_command_line(tmp_path, capsys):
     )
     assert "`foreign-read`" in (tmp_path / "out").read_text()
     for arguments, cause in [
-        (["-o", source], "must not replace its own source"),
+        (["-o", source], "may be a recording"),
         (["-o", tmp_path / "out.txt"], "cannot tell how to write"),
         (["-o", tmp_path / "no/out.md"], "its folder does not exist"),
         (["-o", tmp_path / "a.html", "--steps", "7:9"], "its steps are 0 to 1"),

@@ -1,5 +1,6 @@
 """Folding. Checks file every violation here, and it keeps one finding a cause."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from kvscope.analysis.checks.sites import Sites
 from kvscope.analysis.words import count, quoted
 from kvscope.log.budget import Budget
 from kvscope.log.events import Error
-from kvscope.log.findings import Finding, merge
+from kvscope.log.findings import Finding, merge, reindexed
 
 Roles = Sequence[tuple[str, int]]
 """Events by index, each with its part in a finding."""
@@ -43,6 +44,8 @@ class Ledger:
         self._by_key: dict[Hashable, Cause] = {}
         self._by_lines: dict[Hashable, list[tuple[Cause, set[int]]]] = {}  # with the ranks that showed each
         self._before_error: list[Cause] = []
+        self._superseded: set[Cause] = set()
+        self._saved: list[tuple[set[int], list[Finding]]] = []  # from `checked` lines, each with its ranks
 
     def file(
         self,
@@ -97,8 +100,23 @@ class Ledger:
         findings = []
         for cause, snapshot in self._roots.items():
             self._roots[cause] = finding = snapshot or cause.snapshot()
-            findings.append(finding)
-        return findings
+            if cause not in self._superseded:
+                findings.append(finding)
+        if not self._saved:
+            return findings
+        return _joined([*(saved for _, saved in self._saved), findings])
+
+    def supersede(self, ranks: set[int], findings: list[Finding]) -> None:
+        """The findings of a check that saw more take the place of all that these ranks have given so far."""
+        for cause in self._roots.keys() - self._superseded:
+            first = next(iter(cause.variants.values()))
+            seen_whole = len(ranks) > 1 or cause.kind != "rank-divergence"
+            if seen_whole and all(self.sites.log[site.index].rank in ranks for site in first.sites):
+                self._superseded.add(cause)
+        self._by_key = {key: cause for key, cause in self._by_key.items() if cause not in self._superseded}
+        self._by_lines.clear()
+        self._saved = [(theirs, saved) for theirs, saved in self._saved if not theirs <= ranks]
+        self._saved.append((ranks, reindexed(findings, lambda index: min(max(index, 0), self.now))))
 
     def _cause(
         self, kind: str, flavour: Hashable, roles: Roles, sources: Hashable, under: Cause | None
@@ -128,3 +146,24 @@ class Ledger:
         twins.append((cause, {rank}))
         self._before_error.append(cause)
         return cause
+
+
+def _joined(checks: list[list[Finding]]) -> list[Finding]:
+    """The findings of several checks, earliest first. A cause that an earlier check found is a repeat."""
+    joined: list[Finding] = []
+    earlier: dict[Hashable, Finding] = {}
+    for findings in checks:
+        start = len(joined)
+        for finding in findings:
+            if (same := earlier.get(_likeness(finding))) and not finding.elsewhere:
+                same.repeats += 1 + finding.repeats
+            else:
+                joined.append(replace(finding))
+        earlier = {_likeness(finding): finding for finding in joined[start:]} | earlier
+    return sorted(joined, key=lambda finding: finding.index)
+
+
+def _likeness(finding: Finding) -> Hashable:
+    """Its kind, its source lines, and what is wrong, less the names and numbers of one occurrence."""
+    places = tuple((site.role, site.at or (site.stream, finding.pool)) for site in finding.sites)
+    return finding.kind, places, re.sub(r'"[^"]*"|[@\d]', "", "".join(finding.details[:1]))

@@ -66,6 +66,11 @@ class Checksums:
         self._written_slots = 0
         self._wrong: dict[tuple[int, int, Name], Cause] = {}
 
+    @property
+    def unpaired(self) -> int:
+        """Digests that lack the access or the other digest that they belong with."""
+        return self.unmatched + self.orphans
+
     def expect(self, name: Name, access: Origin | Sighting | None) -> None:
         if len(self._named) >= REMEMBERED_ACCESSES:
             self._older, self._named = self._named, {}
@@ -145,10 +150,7 @@ class Checksums:
             slot=fact.block * pool.size + position - fact.shift,
             request=read.chain.name,
             position=position,
-            details=[
-                self._whose(read, fact.origin, position, digest, written),
-                f"The digest was {written} when written, and is {digest} when read.",
-            ],
+            details=[self._whose(read, fact.origin, position, digest, written)],
         )
 
     def _whose(self, read: Sighting, origin: Origin, position: int, digest: Name, written: Name) -> str:
@@ -173,6 +175,8 @@ class Checksums:
                 if found != position:
                     return f"The bytes are of a shifted position ({found - position:+}): {owner}."
                 return f"The bytes are those of another write of that position, at event {other.index}."
+        if read.pool.event.key:
+            return "The digests of a private trace cannot tell whose bytes they are."
         return "The bytes match no write that is known: they were scrambled, or only partly moved."
 
 

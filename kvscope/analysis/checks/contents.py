@@ -11,7 +11,7 @@ from kvscope.analysis.checks.rereads import Misread
 from kvscope.analysis.checks.shadows import Block, Fact, PoolShadow, Shadow
 from kvscope.analysis.checks.sites import who
 from kvscope.analysis.identities import differing_fields
-from kvscope.analysis.words import listing, numbered, positions, quoted
+from kvscope.analysis.words import listing, numbered, positions
 from kvscope.log.findings import Finding
 
 _VERDICT_BYTES = 1024
@@ -58,8 +58,8 @@ class Contents:
         self.ledger = ledger
         self.undecided: dict[Slots, Label | None] = {}
         """Verdicts that await a token. A read's has the label that it wants."""
-        self.unchecked: dict[tuple[Chain, int], int] = {}
-        """How many slots of unknown origin a request read, by the first position of their block."""
+        self.unchecked: dict[tuple[int, Chain, int], int] = {}
+        """How many slots of unknown origin were read, by rank, request and their block's first position."""
         self.latest: list[Misread] = []
         """What has been filed since a caller last emptied this."""
         self._misreads: dict[Hashable, Cause] = {}
@@ -110,7 +110,8 @@ class Contents:
                 slots = self._defer(Slots(index, chain, block, shadow, [offset], shift), label)
                 self._when_differs(slots, label, partial(self._foreign, slots))
         if unknown:
-            self.unchecked[chain, shift] = max(unknown, self.unchecked.get((chain, shift), 0))
+            key = block.pool.event.rank, chain, shift
+            self.unchecked[key] = max(unknown, self.unchecked.get(key, 0))
         for offsets in wrong.values():
             slots = Slots(index, chain, block, shadow, offsets, shift)
             if slots.fact is None:
@@ -150,10 +151,11 @@ class Contents:
                 self._defer(slots, None)
                 self._when_differs(slots, label, partial(self._changed, slots, fresh, holders(block)))
 
-    def end(self) -> None:
+    def end(self, drained: Callable[[int], bool]) -> None:
         """No token will come now. A read past its request's last one must not have found some token's KV."""
         for slots, wanted in list(self.undecided.items()):
-            if wanted and isinstance(settle(wanted), Pending) and isinstance(settle(slots.label), int):
+            beyond = wanted and isinstance(settle(wanted), Pending) and isinstance(settle(slots.label), int)
+            if beyond and drained(slots.index):
                 del self.undecided[slots]
                 self._foreign(
                     slots, ("beyond", f"The reader never had a token at position {slots.position}.")
@@ -285,23 +287,15 @@ def _difference(slots: Slots, fact: Fact) -> tuple[str, str]:
     if writer is reader:
         return "stale", "It was written for tokens that have since been rolled back."
     if fields := differing_fields(reader.identity, writer.identity):
-        texts = (
-            f"{name} is {_value(reader, name)} for the reader, {_value(writer, name)} for the writer"
-            for name in fields
-        )
-        return f"identity {fields}", f"Their identities differ: {listing(texts)}."
+        # Never their values: a salt is a secret, and reports go to CI logs.
+        sentence = f"Their identities differ in {listing(fields)}."
+        if fields == ["adapter_id"] and "adapter_path" in reader.identity:
+            sentence += " One path was loaded under two ids: this is harmless if its files did not change."
+        return f"identity {fields}", sentence
     known = min(position + 2, len(reader.labels), len(writer.labels))
     first = bisect_left(range(known), True, key=lambda n: reader.labels[n] != writer.labels[n]) - 1
     if first == known - 1:
         return "stale", "It was written for tokens that differ from the reader's."
     if reader.spans.get(first) != writer.spans.get(first):
-        mine, theirs = (listing(sorted(chain.spans.get(first, ["none"]))) for chain in (reader, writer))
-        return (
-            "span",
-            f"Their spans at position {first} differ: {mine} for the reader, {theirs} for the writer.",
-        )
+        return "span", f"Their spans at position {first} differ."
     return "other", f"Their tokens first differ at position {first}."
-
-
-def _value(chain: Chain, field: str) -> str:
-    return quoted(chain.identity[field]) if field in chain.identity else "absent"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvscope.analysis.checks.report import Report
 from kvscope.analysis.checks.state import State
-from kvscope.analysis.words import count, listing, quoted
+from kvscope.analysis.words import count, listing, numbered, quoted
 
 
 def report(state: State) -> Report:
@@ -13,22 +13,38 @@ def report(state: State) -> Report:
     return Report(findings, [*missed, *_caveats(state)], summary, gaps=missed, covered=_covered(state))
 
 
-def _gaps(state: State) -> Iterator[str]:
+def lasting_gaps(state: State) -> Iterator[str]:
+    """Those that neither later events nor other ranks' logs can close. A cut must keep them."""
     yield from state.log.sentences
     if state.errors:
         yield f"The engine raised {quoted(state.errors[0], 200)}."
     yield from state.gaps
     if state.skipped:
         yield f"Skipped: {count(state.skipped, 'event')} naming something that was never declared."
+    yield from state.gaps_from_cuts()
+
+
+def _gaps(state: State) -> Iterator[str]:
+    yield from lasting_gaps(state)
+    for name, votes in state.decisions.groups.items():
+        if absent := sorted(rank for rank in votes.ranks or () if not state.recorded(rank)):
+            yield f"No log of {numbered('rank', absent)} of group {quoted(name)}. Check all ranks together."
+        if votes.uncompared:
+            yield f"Decisions of group {quoted(name)} were cut before its ranks were compared."
     if not (state.accesses.reads or state.accesses.writes or state.copies.copies):
         yield "No read, write or copy was seen."
+
+
+def unchecked_hit_tokens(state: State) -> int:
+    before_cuts = sum(check.unchecked_hit_tokens for check in state.checks)
+    return before_cuts + sum(state.accesses.contents.unchecked.values())
 
 
 def _covered(state: State) -> list[str]:
     accesses = state.accesses
     seen = not accesses.inferred and (accesses.reads or accesses.writes or state.copies.copies)
     aspects = {
-        "contents": state.chains and accesses.reads and not accesses.contents.unchecked,
+        "contents": state.chains and accesses.reads and not unchecked_hit_tokens(state),
         "order": seen and accesses.races.streams,
         "bytes": accesses.checksums.compared,
         "layouts": accesses.layouts.declared and not accesses.layouts.unanswered,
@@ -50,7 +66,7 @@ def _summary(state: State, findings: int) -> dict[str, int]:
         "slots_checked": accesses.slots,
         "digests_compared": accesses.checksums.compared,
         "inferred": accesses.inferred,
-        "unchecked_hit_tokens": sum(accesses.contents.unchecked.values()),
+        "unchecked_hit_tokens": unchecked_hit_tokens(state),
         "decisions": state.decisions.decisions,
         "adopted_blocks": state.owners.adopted,
         "blocks_stored": state.evictions.stored,
@@ -71,8 +87,9 @@ def _log(state: State) -> Iterator[str]:
     yield from state.log.remarks
     yield from state.unobserved
     if state.was_cut:
-        found = f" They gave findings: {listing(sorted(state.cut_findings))}." if state.cut_findings else ""
-        yield f"Earlier steps were cut, so a race with an access in them could not show.{found}"
+        yield "Earlier steps were cut. They were checked first, and their findings are kept."
+    if dropped := sum(check.dropped for check in state.checks):
+        yield f"The last {count(dropped, 'event')} of the run were checked, and then cut."
 
 
 def _leaks(state: State) -> Iterator[str]:
@@ -144,7 +161,9 @@ def _decisions(state: State) -> Iterator[str]:
     if not decisions.decisions:
         yield "The log has no decisions, so if the engine has several ranks, their agreement was not checked."
         return
-    if alone := [quoted(name) for name, votes in decisions.groups.items() if len(votes.counts()) < 2]:
+    if alone := [
+        quoted(name) for name, votes in decisions.groups.items() if len(votes.ranks or votes.taken) < 2
+    ]:
         yield f"Fewer than two ranks decide in {listing(alone)}, so nothing was compared there."
     if not state.ended:
         yield "The log has no `end`, so the ranks' numbers of decisions were not compared."

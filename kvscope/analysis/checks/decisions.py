@@ -1,12 +1,13 @@
 """`rank-divergence`: the ranks of a group must take the same decisions, in the same order."""
 
 from collections.abc import Callable
+from hashlib import blake2s
 
 from kvscope.analysis.checks.causes import Cause, Ledger, Roles
 from kvscope.analysis.checks.drift import find_lead
 from kvscope.analysis.identities import canonical
 from kvscope.analysis.words import count, quoted
-from kvscope.log.events import Cut, Decide, Group
+from kvscope.log.events import Cut, Decide, End, Group
 from kvscope.log.findings import Finding
 
 
@@ -16,12 +17,17 @@ class Votes:
         self.taken: dict[int, int] = {}  # how many, by rank
         self.cut = 0  # how many were dropped before every rank's could be compared
         self.first: dict[int, tuple[int, int]] = {}  # of each decision, the earliest line and its hash
+        self.history: dict[int, str | None] = {}  # by rank: a hash of all its decisions, unless a cut lost it
+        self.histories: dict[int, tuple[int, str]] = {}  # by their number: the earliest line, and its history
+        self.checked = False  # the ranks were compared before they were cut
         self.cause: Cause | None = None  # once ranks have parted, their later differences say nothing new
 
-    def counts(self) -> dict[int, int]:
-        return {
-            rank: self.taken.get(rank, 0) for rank in sorted(self.taken if self.ranks is None else self.ranks)
-        }
+    @property
+    def uncompared(self) -> bool:
+        """Whether a cut dropped decisions that could not be held against the other ranks'."""
+        if len(self.taken) < 2 or self.checked:
+            return False
+        return None in self.history.values() or min(self.taken.values()) < self.cut
 
 
 class Decisions:
@@ -33,12 +39,13 @@ class Decisions:
     def group(self, index: int, event: Group) -> None:
         self._votes(event.group).ranks = set(event.ranks)
 
-    def resume(self, event: Cut) -> None:
+    def resume(self, index: int, event: Cut) -> None:
         for group, taken in event.decided.items():
             votes = self._votes(group)
-            # Never lower, or a rank would be compared with itself.
-            votes.taken[event.rank] = max(taken, votes.taken.get(event.rank, 0))
-            votes.cut = max(votes.cut, taken)
+            if taken > votes.taken.get(event.rank, 0):  # never lower, or a rank would be compared with itself
+                votes.taken[event.rank], votes.history[event.rank] = taken, event.history.get(group)
+                votes.cut = max(votes.cut, taken)
+                self._compare_histories(index, group, event.rank)
 
     def decide(self, index: int, event: Decide) -> None:
         votes = self._votes(event.group)
@@ -46,11 +53,13 @@ class Decisions:
         if votes.ranks is not None and event.rank not in votes.ranks:
             self.outsiders += 1
             return
-        number = votes.taken.get(event.rank, 0)
+        number, text = votes.taken.get(event.rank, 0), canonical([event.what, event.value])
         votes.taken[event.rank] = number + 1
-        mine = hash((event.what, canonical(event.value)))
-        earlier, theirs = votes.first.setdefault(number, (index, mine))
-        if mine == theirs:
+        if (history := votes.history.get(event.rank, "")) is not None:
+            votes.history[event.rank] = blake2s(f"{history}{text!a}".encode(), digest_size=8).hexdigest()
+        earlier, theirs = votes.first.setdefault(number, (index, hash(text)))
+        if hash(text) == theirs:
+            self._compare_histories(index, event.group, event.rank)
             return
 
         # Only the first difference is looked into, since that takes a pass over the log.
@@ -71,14 +80,30 @@ class Decisions:
 
         self._file(event.group, [("decide", earlier), ("decide", index)], word, lead.roles if lead else ())
 
-    def end(self, index: int) -> None:
+    def end(self, index: int, event: End, recorded: Callable[[int], bool]) -> None:
+        """Only a rank that has drained, and is in the log, can be known to lack a decision."""
         for name, votes in self.groups.items():
-            if len(set(votes.counts().values())) > 1:
-                self._uneven(index, name, votes)
+            ranks = sorted(filter(recorded, votes.taken if votes.ranks is None else votes.ranks))
+            counts = {rank: votes.taken.get(rank, 0) for rank in ranks}
+            if drained := [rank for rank in ranks if event.ranks is None or rank in event.ranks]:
+                least, most = min(drained, key=counts.__getitem__), max(ranks, key=counts.__getitem__)
+                if counts[least] < counts[most]:
+                    self._uneven(index, name, counts, least, most)
 
-    def _uneven(self, index: int, name: str, votes: Votes) -> None:
-        counts = votes.counts()
-        least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    def _compare_histories(self, index: int, name: str, rank: int) -> None:
+        votes = self.groups[name]
+        if (history := votes.history[rank]) is None or votes.cause:
+            return
+        earlier, theirs = votes.histories.setdefault(votes.taken[rank], (index, history))
+        if history != theirs:
+            ranks = f"ranks {self.ledger.sites.log[earlier].rank} and {rank} of group {quoted(name)}"
+            message = f"{ranks} differ in one of their first {count(votes.taken[rank], 'decision')}"
+            details = ["That decision was cut, and only a hash of it is left."]
+            roles = [("decide", earlier), ("decide", index)]
+            self._file(name, roles, lambda: Finding(message=message, details=details))
+
+    def _uneven(self, index: int, name: str, counts: dict[int, int], least: int, most: int) -> None:
+        votes = self.groups[name]
         message = (
             f"in group {quoted(name)}, rank {most} took {count(counts[most], 'decision')} "
             f"and rank {least} took {counts[least]:,}"

@@ -1,7 +1,7 @@
 """`leak` by the cache itself: it still holds a block that no lookup can find any more."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from kvscope.analysis.checks.causes import Ledger
@@ -36,11 +36,19 @@ class Evictions:
         if not event.copies and (block := self._detach(event)) and not self._nodes[block]:
             self._evicted[block] = index
 
-    def end(self, index: int) -> None:
+    def lingering(self) -> dict[Block, int]:
+        """The evicted blocks that the cache still holds, each with its `evict`."""
+        # A reference taken since is for something else.
+        return {
+            block: evicted
+            for block, evicted in self._evicted.items()
+            if CACHE in block.holders and block.holders[CACHE][0] < evicted
+        }
+
+    def end(self, index: int, drained: Callable[[int], bool]) -> None:
         leaks: dict[Hashable, list[Block]] = {}
-        for block, evicted in self._evicted.items():
-            # A reference taken since is for something else.
-            if CACHE in block.holders and block.holders[CACHE][0] < evicted:
+        for block, evicted in self.lingering().items():
+            if drained(evicted):
                 leaks.setdefault(self.ledger.sites.source(evicted), []).append(block)
         for blocks in leaks.values():
             self.ledger.file(

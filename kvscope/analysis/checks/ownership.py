@@ -1,5 +1,6 @@
 """Who holds each block: `bad-refcount`, `use-after-free`, `leak`, and writes by those who hold nothing."""
 
+from collections.abc import Callable
 from functools import partial
 
 from kvscope.analysis.checks.causes import Cause, Ledger
@@ -89,12 +90,12 @@ class Owners:
             under=None if request is None else block.blamed("stray-write"),
         )
 
-    def end(self, index: int) -> None:
+    def end(self, index: int, drained: Callable[[int], bool]) -> None:
         leaks: dict[tuple[str, str, object], list[tuple[int, Block]]] = {}
         for pool in self.pools.values():
             for block in pool.blocks.values():
                 for holder, references in block.holders.items():
-                    if holder != CACHE and references[-1] > self._ended:
+                    if holder != CACHE and references[-1] > self._ended and drained(references[-1]):
                         key = (pool.name, holder, self.ledger.sites.source(references[-1]))
                         leaks.setdefault(key, []).append((references[-1], block))
         self._ended = index

@@ -9,7 +9,7 @@ from kvscope.analysis.checks.shadows import Block, PoolShadow, Shadow, Stamps, s
 from kvscope.analysis.checks.sites import actor
 from kvscope.analysis.ordering import Clock, Ordering, lane_of
 from kvscope.analysis.words import quoted
-from kvscope.log.events import Access, Copy, Record, Sync, Wait
+from kvscope.log.events import Access, Checked, Copy, Record, Sync, Wait
 from kvscope.log.findings import Finding
 
 
@@ -35,6 +35,10 @@ class Races:
         self.lane = ""
         """The lane of the access being checked."""
         self.streams: set[str] = set()
+        self.ordered: dict[int, list[str]] = {}
+        """After a cut, by rank: the only streams that cannot race with an access that was dropped."""
+        self.blind = False
+        """Whether another stream has been used since."""
         self._clock: Clock = {}
         self._issuer: tuple[str | None, int] | None = None
         self._at: str | None = None
@@ -71,6 +75,13 @@ class Races:
             self.ordering.pay(self.ledger.budget)
         if event.stream is not None:
             self.streams.add(event.stream)
+        if event.rank in self.ordered and event.stream not in self.ordered[event.rank]:
+            self.blind = True
+
+    def resume(self, event: Checked) -> None:
+        self._issuer = None
+        if event.ordered is not None:
+            self.ordered |= dict.fromkeys(event.ranks, event.ordered)
 
     def read(self, index: int, block: Block, shadow: Shadow, low: int, high: int) -> Cause | None:
         cause, clock = None, self._clock

@@ -1,6 +1,7 @@
 """All the checks' state, and which check takes which event."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvscope.analysis.answers import when
@@ -17,7 +18,15 @@ from kvscope.analysis.words import listing
 from kvscope.log import events as ev
 from kvscope.log.budget import OverBudgetError
 from kvscope.log.chunks import TraceError
+from kvscope.log.findings import KINDS, Finding
 from kvscope.log.store import EventLog
+
+_UNMARKED_GAP = re.compile(
+    "[Rr]ecording stopped early|is cut off|events that followed these were cut|could not attach"
+    "|cache group .* not recorded|stores and loads was not seen|draft model's own|Declare its slots"
+    "|Only full-attention KV was followed|gave no reads|no accesses were inferred|was left out: "
+)
+"""Traces saved by 0.2.0 have no `incomplete` notes. Only these words tell their gaps from their caveats."""
 
 
 class Declared(dict[str, Any]):
@@ -35,7 +44,9 @@ class State:
         self.unobserved: dict[str, None] = {}  # what the source says that it cannot see
         self.gaps: dict[str, None] = {}  # and what it says that it missed
         self.was_cut = False
-        self.cut_findings: set[str] = set()
+        self.checks: list[ev.Checked] = []  # the latest of each rank
+        self._unpaired = 0  # digests, at the latest of those
+        self.ranks: set[int] = set()
         self.pools: dict[str, PoolShadow] = Declared()
         self.chains: dict[str, Chain] = Declared()
         self.unsupplied: set[Chain] = set()  # requests with positions accessed ahead of their tokens
@@ -66,6 +77,19 @@ class State:
                     raise TraceError(f"{self.log.place(index)}: {error}{found}") from None
         self.events = stop
 
+    def recorded(self, rank: int) -> bool:
+        return rank in self.ranks or bool(self.accesses.races.ordering.host(rank))
+
+    def gaps_from_cuts(self) -> Iterator[str]:
+        """Where the events since the last cut would have been checked against those that it dropped."""
+        accesses = self.accesses
+        if accesses.races.blind:
+            yield "Accesses were dropped while in flight, so a race with them could not show."
+        if accesses.contents.unchecked and any(check.lossy for check in self.checks):
+            yield "A request read KV whose origin was dropped with earlier steps."
+        if self.was_cut and self.checks and accesses.checksums.unpaired > self._unpaired:
+            yield "Some digests could not be compared, since earlier steps were dropped."
+
     def _handlers(self) -> dict[type[ev.Event], Callable[[int, Any], None]]:
         return {
             ev.Write: self.accesses.write,
@@ -81,10 +105,11 @@ class State:
             ev.Finish: self._finish,
             ev.Store: self.evictions.store,
             ev.Evict: self.evictions.evict,
-            ev.Group: self.decisions.group,
-            ev.Decide: self.decisions.decide,
+            ev.Group: self._group,
+            ev.Decide: self._decide,
             ev.Note: self._note,
             ev.Cut: self._cut,
+            ev.Checked: self._checked,
             ev.Error: self._error,
             ev.End: self._end,
             **dict.fromkeys((ev.Alloc, ev.Adopt, ev.Hold, ev.Release), self.owners.apply),
@@ -93,11 +118,13 @@ class State:
 
     def _config(self, index: int, event: ev.Config) -> None:
         self.sources.add(event.source)
+        self.ranks.add(event.rank)
 
     def _table(self, index: int, event: ev.Table) -> None:
         self.accesses.tables.apply(event)
 
     def _pool(self, index: int, event: ev.Pool) -> None:
+        self.ranks.add(event.rank)
         self.pools[event.pool] = PoolShadow(event, self.budget)
         self.ledger.sites.block_sizes[event.pool] = event.block_size
 
@@ -116,24 +143,53 @@ class State:
         self.chains[event.request].finish(when(index, event))
         self.accesses.forget(event.request)
 
+    def _group(self, index: int, event: ev.Group) -> None:
+        self.ranks.add(event.rank)
+        self.decisions.group(index, event)
+
+    def _decide(self, index: int, event: ev.Decide) -> None:
+        self.ranks.add(event.rank)
+        self.decisions.decide(index, event)
+
     def _note(self, index: int, event: ev.Note) -> None:
-        if event.what == ev.UNOBSERVED:
-            self.unobserved[str(event.value)] = None
-        elif event.what == ev.INCOMPLETE:
-            self.gaps[str(event.value)] = None
+        if event.what in (ev.UNOBSERVED, ev.INCOMPLETE):
+            sentence = str(event.value)
+            gap = event.what == ev.INCOMPLETE or _UNMARKED_GAP.search(sentence)
+            (self.gaps if gap else self.unobserved)[sentence] = None
 
     def _cut(self, index: int, event: ev.Cut) -> None:
         self.was_cut = True
-        self.cut_findings.update(event.findings)
-        self.decisions.resume(event)
+        self.ranks.add(event.rank)
+        self.decisions.resume(index, event)
+        message = "it was found in steps that were cut, and only its kind was kept"
+        if found := [
+            Finding(kind=kind, message=message, index=index) for kind in KINDS if kind in event.findings
+        ]:
+            self.ledger.supersede({event.rank}, found)
+
+    def _checked(self, index: int, event: ev.Checked) -> None:
+        ranks = set(event.ranks)
+        self.gaps |= dict.fromkeys(self.gaps_from_cuts())
+        self.ledger.supersede(ranks, event.findings)
+        self.accesses.races.resume(event)
+        unchecked = self.accesses.contents.unchecked
+        for key in [key for key in unchecked if key[0] in ranks]:
+            del unchecked[key]
+        self.checks = [check for check in self.checks if not ranks.issuperset(check.ranks)] + [event]
+        self._unpaired = self.accesses.checksums.unpaired
+        for votes in self.decisions.groups.values():
+            votes.checked = votes.checked or (len(ranks) > 1 and ranks.issuperset(votes.taken))
 
     def _error(self, index: int, event: ev.Error) -> None:
         self.errors.append(event.message)
         self.ledger.error(index, event)
 
     def _end(self, index: int, event: ev.End) -> None:
-        self.ended = True
-        self.accesses.contents.end()
-        self.owners.end(index)
-        self.evictions.end(index)
-        self.decisions.end(index)
+        def drained(earlier: int) -> bool:
+            return event.ranks is None or self.log[earlier].rank in event.ranks
+
+        self.ended = self.ended or event.ranks is None
+        self.accesses.contents.end(drained)
+        self.owners.end(index, drained)
+        self.evictions.end(index, drained)
+        self.decisions.end(index, event, self.recorded)
