@@ -72,10 +72,10 @@ def merge(logs: Iterable[Trace | StrPath]) -> Trace:
 
 def _distinct(logs: Iterable[Trace | StrPath]) -> list[Trace | StrPath]:
     sources: dict[object, Trace | StrPath] = {}
-    for log in logs:
+    for number, log in enumerate(logs):
         if not isinstance(log, Trace | str | os.PathLike):
             raise TypeError(f"merge takes traces or paths, and got {log!r:.80}")
-        sources.setdefault(log if isinstance(log, Trace) else os.path.realpath(log), log)
+        sources.setdefault(number if isinstance(log, Trace) else os.path.realpath(log), log)
     if not sources:
         raise ValueError("there are no logs to merge")
     return list(sources.values())

@@ -104,7 +104,6 @@ class Labeller:
     def __init__(self, key: Key = None, remember: int | None = None) -> None:
         # BLAKE2 has no length extension, so a key in front is a MAC, at half the cost of its keyed mode.
         self._key = blake2s(secret(key)).digest()[:16]
-        self._key_id = self._hash("key")[:8].hex()
         self._token_key = self._key + b"t"
         self._piece = lru_cache(_PIECES)(partial(_piece, self._token_key))
         self._remember = remember
@@ -169,13 +168,17 @@ class Labeller:
         """Questions need to know which are off, as a temperature of 0 is."""
         return {k: v if not v or v is True else self.keyed(v) for k, v in settings.items()}
 
+    def _key_id(self, earlier: str | None) -> str:
+        """Labels of labels differ from labels, even under one key."""
+        return self.tag(["key", earlier])
+
     def _config(self, event: ev.Config) -> None:
-        event.key = self._key_id
+        event.key = self._key_id(event.key)
         if not event.public:
             event.settings = self._settings(event.settings)
 
     def _pool(self, event: ev.Pool) -> None:
-        event.key = self._key_id
+        event.key = self._key_id(event.key)
         if event.digest == bits.SCHEME:
             self._our_digests.add(event.pool)
 
