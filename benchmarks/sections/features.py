@@ -1,5 +1,6 @@
 """The features that read a file, and `lab --check`."""
 
+import shutil
 from pathlib import Path
 
 import kvscope
@@ -24,7 +25,7 @@ QUESTIONS = [
         "not result.findings and result.summary['events'] == lines",
         ONCE,
         ["check", "{path}"],
-        "No findings in {lines:,} events",
+        "clean: ",
     ),
     Feature(
         "debug",
@@ -45,7 +46,7 @@ QUESTIONS = [
         "why_miss", "kvscope.load(path).why_miss(last)", "(result.hit, result.cause) == (0, 'tokens')", ONCE
     ),
     Feature("to_xarray", "kvscope.load(path).to_xarray()", "result.sizes['step'] >= steps", ONCE),
-    Feature("merge", "kvscope.merge([path, path])", "len(list(result.events('write'))) == 2 * writes", TWICE),
+    Feature("merge", "kvscope.merge([path, twin])", "len(list(result.events('write'))) == 2 * writes", TWICE),
 ]
 EXPORTS = {
     "html": "'mountSaved' in Path(out).read_text()",
@@ -78,6 +79,7 @@ def on_a_log(run: Run, cell: Cell, events: int, small: bool) -> None:
     writes = [event for _, event in trace.events("write")]
     names = {
         "path": str(path),
+        "twin": str(shutil.copy(path, run.folder / "twin.jsonl")),
         "lines": events,
         "writes": len(writes),
         "steps": writes[-1].step,
@@ -88,8 +90,8 @@ def on_a_log(run: Run, cell: Cell, events: int, small: bool) -> None:
     for feature in QUESTIONS:
         time_feature(run, cell, feature, case, SETUP, small=small, **names)
     for suffix, right in EXPORTS.items():
-        command = ["export", "{path}", "-o", "{out}"]
-        feature = Feature(f"export .{suffix}", "kvscope.export(path, out)", right, ONCE, command)
+        command = ["export", "{path}", "-o", "{out}", "--force"]
+        feature = Feature(f"export .{suffix}", "kvscope.export(path, out, force=True)", right, ONCE, command)
         out = str(run.folder / f"export.{suffix}")
         time_feature(run, cell, feature, case, SETUP, small=small, out=out, **names)
 

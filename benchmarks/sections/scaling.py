@@ -70,7 +70,10 @@ def trace_tasks(run: Run) -> Iterator[Task]:
             lambda path, last: kvscope.load(path).to_xarray(slice(last.step, None)),
             lambda dataset: dataset.references.any(),
         ),
-        "merge": (lambda path, _: kvscope.merge([path, path]), lambda trace: len(trace) > base.events),
+        "merge": (
+            lambda path, _: kvscope.merge([kvscope.load(path), kvscope.load(path)]),
+            lambda trace: len(trace) > base.events,
+        ),
     }
     for title, (work, right) in tasks.items():
         sizes: dict[str, Work] = {axis: partial(work, *given) for axis, given in inputs.items()}

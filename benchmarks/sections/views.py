@@ -103,7 +103,7 @@ def write_trace(path: Path, blocks: int, events: int) -> int:
             )
         emit(ev.Finish(name), ev.Release("device", own, name))
         free.append(own[-1])
-    recorder.trace.save(path)
+    recorder.trace.save(path, force=True)
     return len(recorder.trace)
 
 

@@ -39,7 +39,7 @@ def test_it_leads_from_a_race_to_the_copy(capsys):
 
 def test_a_capture_has_nothing_to_follow(capsys):
     triage(str(ROOT / "tests/data/captures/vllm-0.36.0-e2e/frames.msgpack"))
-    assert "No findings. Go on to part 5." in capsys.readouterr().out
+    assert "incomplete: no read, write or copy was seen" in capsys.readouterr().out
 
 
 def test_it_follows_a_finding_of_any_kind():
@@ -50,3 +50,10 @@ def test_it_follows_a_finding_of_any_kind():
             if finding.kind not in kinds:
                 kinds.add(triage("log.jsonl", number)["finding"].kind)
     assert len(kinds) >= 10
+
+
+def test_it_shows_a_finding_whose_events_were_cut(capsys):
+    whole = kvscope.cases.run("onboard-race")
+    triage(str(kvscope.export(whole, "first.kvtrace", steps=(1, 1))))
+    out = capsys.readouterr().out
+    assert ("[0] race:" in out, "There is no position of a request to follow." in out) == (True, True)
