@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from unittest.mock import MagicMock
 import torch
 
 from benchmarks.harness import NotMeasured, Row, Run, Times, Took, Work
+from kvscope.engine.devices import choose_device
 from kvscope.kernels.pages import Pages
 from kvscope.layouts import named_layout
 
@@ -44,9 +45,14 @@ class Model(NamedTuple):
 SMOLLM = Model(CPU, "float32", layers=30, heads=9, kv_heads=3, dim=64)
 
 
+@cache
+def has_gpu() -> bool:
+    return choose_device().type == "cuda"
+
+
 def gpu_dtype() -> str:
-    if not torch.cuda.is_available():
-        raise NotMeasured("no CUDA device")
+    if not has_gpu():
+        raise NotMeasured("no CUDA device that works" if torch.cuda.is_available() else "no CUDA device")
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
@@ -73,7 +79,7 @@ def bandwidth(model: Model, nbytes: int) -> Kernel:
 
 
 def wait() -> None:
-    if torch.cuda.is_available():
+    if has_gpu():
         torch.cuda.synchronize()
 
 

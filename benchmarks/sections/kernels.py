@@ -130,7 +130,7 @@ def with_cuda_op(run: Run) -> Any:
 
 def measure(run: Run) -> None:
     torch.manual_seed(0)
-    if torch.cuda.is_available():
+    if pools.has_gpu():
         model, vllm = pools.llama_on_gpu(), with_cuda_op(run)
         writes = [(layout, tokens) for layout in ("NHD", "HND") for tokens in (32, 2048, 65536)]
         reads = [(1, 1, 65536), (8, 1, 16384), (64, 1, 4096), (64, 1, 384), (4, 2048, 2048)]

@@ -9,10 +9,11 @@ from torch.cuda._sanitizer import CUDASanitizerDispatchMode
 
 import kvscope
 from benchmarks.harness import Run, process
+from kvscope.engine.devices import choose_device
 from kvscope.testing import assert_clean
 
 LAYERS, BLOCKS, BLOCK_SIZE, HEADS, DIM, BATCH, CONTEXT = 4, 256, 16, 4, 64, 8, 8
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = choose_device().type
 sanitizer = cache(CUDASanitizerDispatchMode)  # each new one adds callbacks that stay
 
 

@@ -124,7 +124,7 @@ def transfer(run: Run, model: Model, vllm: Any, kind: str, blocks: int) -> None:
 
 def measure(run: Run) -> None:
     torch.manual_seed(0)
-    if not torch.cuda.is_available():
+    if not pools.has_gpu():
         transfer(run, pools.SMOLLM, None, "move", 8)
     model, vllm = pools.llama_on_gpu(), pools.load_vllm(run)
     sized = [model._replace(kv_heads=1, dim=64), model._replace(kv_heads=2), model]

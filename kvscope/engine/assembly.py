@@ -1,6 +1,5 @@
 """Building an engine's parts, each of which a subclass can stand in for."""
 
-import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -21,26 +20,10 @@ from kvscope.engine.storage import wiring as storage
 from kvscope.engine.streams import Backend, Streams
 from kvscope.engine.tiers import Tiers
 from kvscope.engine.transfers import Transfers
-from kvscope.kernels.launch import has_triton
 from kvscope.trace import Recorder
 
 PARTS = (Streams, Cache, Fences, Transfers, Tiers, CacheManager, Scheduler, Runner, *storage.PARTS)
 T = TypeVar("T")
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    usable = torch.cuda.is_available() and has_triton()
-    kind = str(name or ("cuda" if usable else "cpu"))
-    if kind == "cpu":
-        return torch.device(kind)
-    if not re.fullmatch(r"cuda(:\d+)?", kind):
-        raise ValueError(f'device={kind!r} is not supported; use "cpu" or "cuda"')
-    if not usable:
-        raise ValueError(f'device={kind!r} needs a CUDA GPU and Triton, and one is missing; use device="cpu"')
-    index = int(kind.partition(":")[2] or torch.cuda.current_device())
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"device={kind!r} does not exist: the last is cuda:{torch.cuda.device_count() - 1}")
-    return torch.device("cuda", index)
 
 
 def resolve_parts(overrides: Iterable[type]) -> dict[type, type]:

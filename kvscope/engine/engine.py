@@ -13,8 +13,10 @@ import msgspec
 import torch
 
 from kvscope import live
-from kvscope.engine.assembly import Parts, choose_device, resolve_parts
-from kvscope.engine.intake import Intake, Prompt, as_batch
+from kvscope.engine.arithmetic import changed_switches
+from kvscope.engine.assembly import Parts, resolve_parts
+from kvscope.engine.devices import choose_device
+from kvscope.engine.intake import Intake, Prompt, as_batch, check_text
 from kvscope.engine.interrupts import uninterrupted
 from kvscope.engine.models import Llama, Model, load_model
 from kvscope.engine.request import Request
@@ -51,6 +53,8 @@ class Engine:
             options["storage"] = os.fspath(options["storage"])
         if options.get("storage"):
             options.setdefault("write_policy", "write-through")
+        check_text("the model's path", model and str(model))
+        check_text("a setting", options)
         self.settings = parse(Settings, {"host_layout": options.get("layout", "NHD"), **options})
         self.device = choose_device(device)
         classes = resolve_parts(parts)
@@ -63,6 +67,7 @@ class Engine:
         self.steps = 0
         self.closed = False
         self._failure: str | None = None
+        self._threads = torch.get_num_threads()
         self._intake = Intake(self.model, self.settings, self.recorder)
         self._lock = threading.RLock()  # a view may step the engine from another thread
 
@@ -197,7 +202,13 @@ class Engine:
         own_dtype = torch.autocast(self.device.type, enabled=False)
         try:
             with self._lock, uninterrupted(), torch.inference_mode(), own_dtype:
-                yield
+                before = len(self.trace)
+                try:
+                    yield
+                except Exception as error:
+                    if len(self.trace) > before:  # a refusal changes nothing, and the engine goes on
+                        self._record_failure(error)
+                    raise
         finally:
             live.announce(self)
 
@@ -246,6 +257,8 @@ class Engine:
         self.steps += 1
         self.recorder.current_step = self.steps
         self.recorder.emit(events.Step())
+        if switches := changed_switches(self.device, self._threads):
+            self.recorder.emit(events.Note("torch options", switches, public=True))
         parts.streams.poll()
         batch = parts.scheduler.schedule()
         if not batch:
@@ -273,8 +286,10 @@ class Engine:
             self.parts.scheduler.finish(request, reason)
 
     def _record_failure(self, error: BaseException) -> None:
-        self._failure = f"{type(error).__name__}: {error}".removesuffix(": ")
-        self.recorder.emit(events.Error(self._failure))
+        if self._failure is None:
+            text = f"{type(error).__name__}: {error}".removesuffix(": ")
+            self._failure = text.encode(errors="backslashreplace").decode()  # or the trace could not be saved
+            self.recorder.emit(events.Error(self._failure))
 
     def _check_usable(self) -> None:
         if self.closed:
@@ -290,7 +305,9 @@ class Engine:
 
 def _machine(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+        import triton
+
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}, Triton {triton.__version__}"
     # BLAS picks its kernels by the processor's model, which only a recent torch names.
     model = getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name") or platform.machine()
     cpu = f"{platform.system()}, {model}, {torch.backends.cpu.get_cpu_capability()}"

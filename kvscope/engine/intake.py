@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from random import Random
@@ -17,6 +18,7 @@ from kvscope.log import events
 from kvscope.trace import Recorder
 
 Prompt = str | Chat | Sequence[int]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_batch(prompts: Any) -> list[Any]:
@@ -26,6 +28,21 @@ def as_batch(prompts: Any) -> list[Any]:
     batch = list(prompts)
     first = batch[0] if batch else ""
     return [batch] if isinstance(first, Mapping | int) or getattr(first, "ndim", None) == 0 else batch
+
+
+def check_text(what: str, value: Any) -> None:
+    """Refuse a lone surrogate anywhere in `value`. Neither a tokenizer nor a trace can hold one."""
+    if isinstance(value, str):
+        if found := _SURROGATE.search(value):
+            raise ValueError(
+                f"{what} is not valid Unicode: it has the lone surrogate U+{ord(found[0]):04X} at character "
+                f"{found.start()}. Text gets one if it is cut inside an emoji, or decoded from bad bytes"
+            )
+    elif isinstance(value, Mapping):
+        check_text(what, list(value.items()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            check_text(what, item)
 
 
 class Intake:
@@ -49,6 +66,8 @@ class Intake:
                 f"names must be a list with one name a prompt, and there are {len(prompts)} prompts"
             )
         names = names or [None] * len(prompts)
+        check_text("a request's name", names)
+        check_text("a sampling option", options)
         sampling = parse(Sampling, options)
         identity = _plain_identity(identity)
         requests: dict[str, Request] = {}
@@ -90,6 +109,7 @@ class Intake:
     def _tokens(self, prompt: Any) -> list[int]:
         is_chat = isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping)
         if isinstance(prompt, str) or is_chat:
+            check_text("the prompt", prompt)
             prompt = self._model.tokenizer.encode(prompt)
         tokens = _token_list(prompt)
         if not tokens:
@@ -126,6 +146,7 @@ def _token_list(prompt: Any) -> list[int]:
 def _plain_identity(identity: Any) -> dict[str, Any]:
     try:
         plain: dict[str, Any] = json.loads(json.dumps({**(identity or {})}, allow_nan=False))
+        check_text("its text", plain)
         msgspec.msgpack.encode(plain)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(

@@ -146,3 +146,45 @@ def test_a_leak_stops_the_run_instead_of_hanging_it():
         with pytest.raises(RuntimeError, match="blocks have leaked"):
             engine.generate("Hello. Good morning.", max_tokens=1)
     assert [finding.kind for finding in engine.trace.findings] == ["leak"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options"),
+    [
+        ("I am \ud83d", {}),
+        ([{"role": "user", "content": "I am \ud83d"}], {}),
+        (ALICE, {"name": "a\ud83d"}),
+        (ALICE, {"identity": {"salt": ["\ud83d"]}}),
+        (ALICE, {"identity": {"\ud83d": 1}}),
+        (ALICE, {"stop": ["\ud83d"]}),
+    ],
+)
+def test_a_lone_surrogate_is_named_and_the_engine_goes_on(prompt, options, tmp_path):
+    with kvscope.Engine() as engine:
+        with pytest.raises(ValueError, match=r"not valid Unicode: it has the lone surrogate U\+D83D"):
+            engine.submit(prompt, **options)
+        assert engine.generate(ALICE)[0].text == secret_answer("red fox")
+    engine.trace.save(tmp_path / "run.kvtrace")
+    assert kvscope.load(tmp_path / "run.kvtrace").check().verdict == "clean"
+
+
+def test_a_path_that_no_trace_could_hold_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="a setting is not valid Unicode"):
+        kvscope.Engine(storage=tmp_path / "caf\udce9")
+
+
+@pytest.mark.parametrize("call", ["step", "abort"])
+def test_what_an_engine_raises_is_in_its_trace(call, tmp_path):
+    class Fails(CacheManager):
+        def release(self, request):
+            super().release(request)
+            raise OSError("cannot open caf\udce9")
+
+    engine = kvscope.Engine(parts=[Fails])
+    request = engine.submit(ALICE, max_tokens=2)
+    engine.step()
+    with pytest.raises(OSError, match="cannot open"):
+        engine.step() if call == "step" else engine.abort(request)
+    engine.trace.save(tmp_path / "run.kvtrace")
+    assert len(list(engine.trace.events("error"))) == 1
+    assert kvscope.load(tmp_path / "run.kvtrace").check().verdict == "incomplete"

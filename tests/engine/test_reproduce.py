@@ -25,7 +25,7 @@ def test_a_saved_run_repeats_event_for_event(device, tmp_path, name):
     reasons = set()
     for seed in range(6):
         engine, requests = run_workload(seed, device=device)
-        engine.trace.save(tmp_path / name)
+        engine.trace.save(tmp_path / name, force=True)
         again = kvscope.reproduce(tmp_path / name)
         assert untimed(again.trace) == untimed(engine.trace)
         assert (again.settings, again.closed) == (engine.settings, True)

@@ -1,5 +1,6 @@
 import torch
 
+from kvscope.engine import devices
 from kvscope.kernels.write import write_cache
 
 
@@ -54,3 +55,10 @@ def test_a_replay_reads_new_values(rig):
         expected = written(pages, 1, key, value, new_slots)
         replay()
         rig.assert_holds(pages, expected)
+
+
+def test_the_trial_of_a_device_launches_this_kernel(rig):
+    got = devices._sample_write(rig.device)
+    with rig.twin():
+        assert got.equal(devices._sample_write(devices.CPU))
+    assert got.count_nonzero() == 2 * 2 * 32  # keys and values of the two slots that are not padding

@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 import kvscope
 from kvscope.engine.models import secret_prompt
+from kvscope.engine.pipeline.logs import merge_logs
 from kvscope.engine.pipeline.ranks import GRACE_SECONDS
 from kvscope.engine.runner import Runner
 from kvscope.engine.scheduler import Scheduler
@@ -145,3 +147,28 @@ def test_ranks_end_with_a_parent_that_is_killed(tmp_path):
     assert errors(trace)[0][1] == "the process that started this rank is gone"
     assert len(list(trace.events("append"))) == 2
     assert list(tmp_path.glob("kvscope-*")) == []
+
+
+def test_a_lone_surrogate_is_named_and_the_pipeline_goes_on(pair):
+    with kvscope.Pipeline(ranks=pair, device="cpu") as pipeline:
+        with pytest.raises(ValueError, match="the prompt is not valid Unicode"):
+            pipeline.generate("I am \ud83d")
+        pipeline.generate(ALICE)
+    assert pipeline.trace.check().verdict == "clean"
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"\x89KVSCOPE")])
+def test_a_rank_whose_log_is_lost_is_a_gap(pair, tmp_path, spoil):
+    with kvscope.Pipeline(ranks=pair, device="cpu", logs=tmp_path) as pipeline:
+        pipeline.generate(ALICE)
+    spoil(tmp_path / "rank-1.kvtrace")
+    report = merge_logs(tmp_path, 2).check()
+    assert report.verdict == "incomplete"
+    assert any("log of rank 1 could not be read" in gap for gap in report.gaps)
+
+
+def test_a_ranks_warning_reaches_the_user(pair, capsys):
+    warns = in_step_three(1, lambda: logging.getLogger("kvscope").warning("using the CPU"))
+    with kvscope.Pipeline(ranks=pair, device="cpu", parts=[warns]) as pipeline:
+        pipeline.generate(ALICE)
+    assert "using the CPU" in capsys.readouterr().out

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvscope.analysis.words import quoted
 from kvscope.log import events
 from kvscope.log.files import StrPath
 from kvscope.log.reading import read_log
@@ -62,11 +63,16 @@ def note_death(folder: StrPath, rank: int, message: str) -> None:
 
 
 def merge_logs(folder: StrPath, stages: int) -> Trace:
-    traces = []
+    """The ranks' traces as one. It is incomplete if a rank's file is lost."""
+    traces, lost = [], []
     for rank in range(stages):
-        with suppress(FileNotFoundError, TraceError):
+        try:
             traces.append(load(log_path(folder, rank)))
-    return merge(traces) if traces else Trace(EventLog())
+        except (OSError, TraceError) as error:
+            lost.append(f"the log of rank {rank} could not be read ({quoted(str(error), 10_000)})")
+    merged = merge(traces) if traces else Trace(EventLog())
+    merged.log.notes += lost
+    return merged
 
 
 def _append_crash(log: EventLog, rank: int, message: str) -> None:

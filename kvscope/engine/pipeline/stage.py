@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from kvscope.engine.assembly import choose_device, combine, resolve_parts
+from kvscope.engine.assembly import combine, resolve_parts
+from kvscope.engine.devices import choose_device
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import Llama, Model, load_model
 from kvscope.engine.pipeline.agreement import AgreedStorage, AgreedTiers
@@ -142,10 +143,8 @@ class Stage(Engine):
 
 def _own_device(name: str | torch.device | None, rank: int) -> torch.device:
     """Ranks take the machine's GPUs in turn, unless one is named."""
-    device = choose_device(name)
+    device = choose_device(name, turn=int(os.environ.get("LOCAL_RANK", rank)))
     if device.type == "cuda":
-        if ":" not in str(name):
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
         torch.cuda.set_device(device)  # NCCL works on the current one
     return device
 

@@ -1,6 +1,7 @@
 """A rank's process. It does what its parent asks, and ends when its parent does, however that ends."""
 
 import io
+import logging
 import os
 import pickle
 import shutil
@@ -13,6 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from kvscope.engine.pipeline.stage import Stage
     from kvscope.engine.request import Request
+
+_WARNINGS = logging.StreamHandler(io.StringIO())
+"""Nobody reads a rank's stderr, so kvscope's warnings go to the parent along with what is printed."""
 
 
 class Failure(NamedTuple):
@@ -41,6 +45,7 @@ class Worker:
 
         value = failure = None
         with redirect_stdout(io.StringIO()) as printed:
+            _WARNINGS.setStream(printed)
             try:
                 name, args = pickle.loads(command)
                 value = getattr(self, name)(*args)
@@ -85,6 +90,7 @@ def main(rank: int, size: int, scratch: str) -> None:
     commands, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    logging.getLogger("kvscope").addHandler(_WARNINGS)
     worker, queue = Worker(), SimpleQueue[bytes]()
 
     def orphaned() -> None:
