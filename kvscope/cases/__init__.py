@@ -7,7 +7,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
-from kvscope.cases.case import Catalog, run_to_end
+from kvscope.cases.case import Catalog, bug_raised, run_to_end
 from kvscope.cases.diffs import Diff, compare
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import language
@@ -28,7 +28,7 @@ _SECRET = re.compile(re.escape(language.SECRET).replace(re.escape("{}"), r"(\w+ 
 
 
 def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Engine:
-    """A live engine with the case's requests queued, and no step taken.
+    """A live engine with the case's requests queued, and no step taken. It is on the CPU by default.
 
     `engine_options` go to `Engine` and win over the case's own; `parts=[...]` replaces the variant's parts.
     """
@@ -44,12 +44,13 @@ def start(name: str, variant: str = "broken", seed: int = 0, **engine_options: A
 def run(name: str, variant: str = "broken", seed: int = 0, **engine_options: Any) -> Trace:
     """Run a case to its end, or to the exception that its bug raises, which is then in the trace.
 
-    On a CPU, `seed` chooses among the orders that the streams' waits allow. A case's `options` may
-    hold some of its own, such as connector-layout's `tokens`, and those can be given here too.
+    Any other exception is raised. The run is on the CPU unless `device=` says otherwise, and there `seed`
+    chooses among the orders that the streams' waits allow. A case's `options` may hold some of its own,
+    such as connector-layout's `tokens`, and those can be given here too.
     """
     if drive := CASES[name].drive:
         return drive(*_recipe(name, variant, seed, engine_options))
-    return run_to_end(start(name, variant, seed, **engine_options))
+    return run_to_end(start(name, variant, seed, **engine_options), bug_raised)
 
 
 def factory(name: str, variant: str = "broken") -> partial[Engine]:
@@ -70,7 +71,9 @@ def _recipe(
 ) -> tuple[Mapping[str, str], dict[str, Any]]:
     case = CASES[name]
     chosen = case.variant(variant)
-    options = {"parts": chosen.parts, "seed": seed, **case.options, **chosen.options, **given}
+    # Only on the CPU does the seed decide the streams' order.
+    options = {"parts": chosen.parts, "seed": seed, "device": "cpu"}
+    options |= {**case.options, **chosen.options, **given}
     return chosen.prompts or case.prompts, options
 
 

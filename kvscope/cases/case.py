@@ -4,10 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvscope.analysis.checks import Finding
 from kvscope.analysis.words import listing
 from kvscope.engine.engine import Engine
 from kvscope.log import events
 from kvscope.trace import Trace
+
+_FATAL = ("length-mismatch", "layout-mismatch", "rank-divergence", "out-of-bounds", "bad-refcount")
+"""The findings after which an engine may be unable to go on."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,25 @@ class Catalog(dict[str, Case]):
         return "\n\n".join(map(repr, self.values()))
 
 
-def run_to_end(engine: Engine) -> Trace:
-    """The trace of a closed engine or, if a step raises, one that ends with that exception."""
+def raised(trace: Trace) -> bool:
+    return any(isinstance(event, events.Error) for event in trace)
+
+
+def bug_raised(trace: Trace) -> bool:
+    """Whether a bug in the cache explains why a run raised. A missing compiler, say, is no such bug."""
+    return raised(trace) and any(_is_fatal(finding) for finding in trace.findings)
+
+
+def _is_fatal(finding: Finding) -> bool:
+    return finding.kind in _FATAL or any(map(_is_fatal, finding.consequences))
+
+
+def run_to_end(engine: Engine, expected: Callable[[Trace], bool] = raised) -> Trace:
+    """The trace of a closed engine or, if a step raises as `expected`, one that ends with that exception."""
     try:
         engine.run()
     except Exception:
-        if not isinstance(engine.trace[-1], events.Error):
+        if not expected(engine.trace):
             raise
     else:
         engine.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvscope.cases.case import Case, Variant, run_to_end
+from kvscope.cases.case import Case, Variant, bug_raised, run_to_end
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import language, secret_prompt
 from kvscope.engine.storage.connector import Connector, read_block, write_block
@@ -64,7 +64,7 @@ def hand_over(prompts: Mapping[str, str], options: dict[str, Any]) -> Trace:
         decode = Engine(**{"storage": folder, **options})
         for ticket in tickets:
             decode.take_over(ticket)
-        run_to_end(decode)
+        run_to_end(decode, bug_raised)
     return merge([prefill.trace, decode.trace])
 
 

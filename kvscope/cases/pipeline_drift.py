@@ -1,12 +1,11 @@
 """Each pipeline stage acts on its own cache's timing, so the trees drift until the batches differ."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import groupby
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from kvscope.cases.case import Case, Variant
+from kvscope.cases.case import Case, Variant, bug_raised
 from kvscope.engine.models import language, secret_answer, secret_prompt
 from kvscope.engine.pipeline.agreement import AgreedStorage, AgreedTiers
 from kvscope.engine.pipeline.pipeline import Pipeline
@@ -69,11 +68,14 @@ def converse(prompts: Mapping[str, str], options: dict[str, Any]) -> Trace:
     with (
         TemporaryDirectory(prefix="kvscope-") as folder,
         Pipeline(**{"storage": folder, **options}) as pipeline,
-        suppress(RankError),  # it is in the trace
     ):
-        for _, group in groupby(prompts, key=wave):
-            names = list(group)
-            pipeline.generate([prompts[name] for name in names], names=names, max_tokens=7)
+        try:
+            for _, group in groupby(prompts, key=wave):
+                names = list(group)
+                pipeline.generate([prompts[name] for name in names], names=names, max_tokens=7)
+        except RankError as error:
+            if not bug_raised(error.trace):
+                raise
     return pipeline.trace
 
 

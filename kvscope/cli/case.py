@@ -3,7 +3,8 @@
 import argparse
 
 import kvscope
-from kvscope.cli.terminal import CLEAN, Commands, say
+from kvscope.cli.terminal import CLEAN, Commands, add_force, say
+from kvscope.log.files import check_target
 
 
 def register(commands: Commands) -> None:
@@ -13,14 +14,20 @@ def register(commands: Commands) -> None:
         "--variant", default="broken", metavar="V", help="broken (default), fixed or a half-fix"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the stream order (default: 0)")
+    parser.add_argument(
+        "--device", default="cpu", metavar="D", help="cpu (default), where the seed sets the order, or cuda"
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="save the trace; as text if it ends in .jsonl")
+    add_force(parser)
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    trace = kvscope.cases.run(args.name, variant=args.variant, seed=args.seed)
+    if args.output is not None:
+        check_target(args.output, args.force)
+    trace = kvscope.cases.run(args.name, variant=args.variant, seed=args.seed, device=args.device)
     say(trace.check())
     if args.output is not None:
-        trace.save(args.output)
+        trace.save(args.output, force=args.force)
         say(f"Saved the trace as {args.output}")
     return CLEAN
