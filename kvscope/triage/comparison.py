@@ -79,7 +79,7 @@ class Comparison:
 
     def _firsts(self) -> dict[str, tuple[Difference | None, str]]:
         evidence, replies = self._evidence, self._evidence.replies
-        decided = all(any(run.decisions.values()) for run in evidence.runs)
+        decided = evidence.aligned and all(any(run.decisions.values()) for run in evidence.runs)
         rows = {
             "decisions": (self.decisions, decided and "equal"),
             "bytes": (self.bytes, evidence.digests and f"equal in {count(evidence.digests, 'digest')}"),

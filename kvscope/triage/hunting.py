@@ -92,6 +92,8 @@ def hunt(
             search.shrink()
         except KeyboardInterrupt:
             search.interrupted = True
+    if not (search.examples or search.interrupted):
+        raise ValueError(f"no workload could be run, so nothing was checked.\n{search.coverage}")
     result = search.result()
     if not quiet:
         print(result)

@@ -10,10 +10,11 @@ from kvscope.engine.cache import Pass
 from kvscope.engine.engine import Engine
 from kvscope.engine.models import Model
 from kvscope.engine.runner import Runner
+from kvscope.triage.comparing.runs import Run
 from kvscope.triage.faults import Stuck, time_limit
 from kvscope.triage.workloads import Submit
 
-TIE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+TIE = {"float32": 1e-3, "float16": 0.02, "tf32": 0.02, "bfloat16": 0.1}
 """Rounding can swap two logits that are closer than this share of the largest."""
 
 
@@ -56,7 +57,8 @@ class Reference:
             engine.generate([context], max_tokens=1)
         assert isinstance(engine.parts.runner, _KeepsLogits)
         logits = engine.parts.runner.logits[0]
-        least = logits.max() - TIE[self._dtype] * logits.abs().max()
+        precisions = Run("reference", engine.trace).precisions
+        least = logits.max() - max(TIE[name] for name in precisions) * logits.abs().max()
         return 0 <= token < len(logits) and bool(logits[token] >= least)
 
     @contextmanager

@@ -15,7 +15,7 @@ from kvscope.engine.engine import Engine
 from kvscope.engine.models.tokenizer import Tokenizer
 from kvscope.triage.factories import Factory
 from kvscope.triage.faults import Stuck
-from kvscope.triage.trials import HANG, WRONG_TOKENS, Trial
+from kvscope.triage.trials import HANG, INCOMPLETE, WRONG_TOKENS, Trial
 from kvscope.triage.workloads import Abort, Poison, Run, Step, Submit
 
 WIDTH = 100
@@ -158,6 +158,8 @@ class _Body:
         if self.workload.handed:
             trace = "trace"
             lines.append(f"trace = {self.names.need('kvscope')}.merge([prefill.trace, engine.trace])")
+        if self.finding.kind == INCOMPLETE:
+            return [*lines, f"{self.names.need('kvscope.testing', 'assert_clean')}({trace})"]
         return [*lines, f"assert not {trace}.findings, str({trace}.check())"]
 
     def _asked(self) -> Submit:

@@ -203,9 +203,9 @@ class _Trial:
             why = str(trace.why_miss(PROBE)).partition("\n")[0]
             reason = f"this tier did not serve the hit, which was {_hits(hits)}. {why}."
             return Tier(UNKNOWN, reason, hits, comparison)
-        return Tier(
-            comparison.verdict, f"{comparison.reason} {comparison.advice or ''}".strip(), hits, comparison
-        )
+        # "Not comparable" is for a tier that the engine lacks, which counts for nothing in the verdict.
+        verdict = UNKNOWN if comparison.verdict == NOT_COMPARABLE else comparison.verdict
+        return Tier(verdict, f"{comparison.reason} {comparison.advice or ''}".strip(), hits, comparison)
 
 
 def _hits(hits: dict[str, int]) -> str:

@@ -25,7 +25,7 @@ from kvscope.triage.faults import Stuck, poison, time_limit
 from kvscope.triage.reference import Reference
 from kvscope.triage.workloads import Abort, Action, Poison, Run, Step, Submit, Workload
 
-CRASH, HANG, WRONG_TOKENS = SYMPTOMS = ("crash", "hang", "wrong-tokens")
+CRASH, HANG, WRONG_TOKENS, INCOMPLETE = SYMPTOMS = ("crash", "hang", "wrong-tokens", "incomplete")
 """What can be wrong with a run in which no check finds anything."""
 
 
@@ -69,9 +69,13 @@ def attempt(factory: Factory, reference: Reference | None, workload: Workload, t
     if failure:  # closing an engine in mid-step leaks blocks, whatever the cause
         traces = list(map(_cut, traces, lengths))
     trial.trace = merge(traces) if workload.handed else traces[0]
-    trial.findings = trial.trace.findings
+    report = trial.trace.check()
+    trial.findings = report.findings
     if not trial.findings and failure:
         trial.findings, trial.raised = [_symptom(failure, trial.trace, timeout)], type(failure)
+    elif report.verdict == "incomplete" and any(engine.steps for engine in engines):  # else it had no work
+        message = f"the run was not seen whole. {' '.join(report.gaps)}"
+        trial.findings = [Finding(kind=INCOMPLETE, message=message, index=len(trial.trace) - 1)]
     elif not trial.findings and reference:
         try:
             _compare(trial, player.requests, reference, factory)

@@ -1,5 +1,6 @@
 """Verdicts on real runs: rounding must be called rounding, and no corruption may be."""
 
+from copy import copy
 from random import Random
 
 import pytest
@@ -9,9 +10,10 @@ from workloads import run_workload
 
 import kvscope
 from kvscope import cases
+from kvscope.adapters.recording import Recording
 from kvscope.engine.models import language, secret_prompt
 from kvscope.engine.runner import Runner
-from kvscope.trace.private import private
+from kvscope.trace.sharing import Sharer
 
 PROMPTS = [
     secret_prompt(name, secret, system=language.SYSTEM[number : number + 3])
@@ -242,9 +244,19 @@ def test_another_model_of_cpu_may_round_differently(batched, monkeypatch):
     assert list(kvscope.compare(batched, run()).settings) == ["machine"]
 
 
+def test_private_recordings_under_two_keys_are_matched_by_name(batched):
+    def recorded(engine, key):
+        recording = Recording(key=key * 16)
+        recording.emit(*map(copy, engine.trace))
+        return recording
+
+    result = kvscope.compare(recorded(batched, b"k"), recorded(run(**ALONE), b"x"))
+    assert (result.verdict, result.decisions.kind, len(result.matched)) == ("not comparable", "batch", 3)
+
+
 def test_private_traces_compare_only_under_one_key(batched):
     def hidden(engine, key):
-        return kvscope.Trace(private(engine.trace.log, key * 16))
+        return Sharer(key * 16).copy(engine.trace)
 
     alone, again = run(**ALONE), run(seed=1)
     assert kvscope.compare(hidden(batched, b"k"), hidden(again, b"k")).verdict == "same"
@@ -255,7 +267,8 @@ def test_private_traces_compare_only_under_one_key(batched):
         result = kvscope.compare(hidden(batched, b"k"), other)
         assert (result.verdict, result.bytes, result.tokens) == ("not comparable", None, None)
         assert "share a key" in result.reason
-        assert (result.decisions.kind, len(result.matched)) == ("batch", 3)
+        assert (result.decisions, result.matched) == (None, {})  # exports rename requests by their key
+        assert "decisions  not compared" in repr(result)
     assert kvscope.compare(hidden(batched, b"k"), hidden(again, b"x")).decisions is None
     assert kvscope.compare(hidden(batched, b"k"), hidden(run(in_pool), b"x")).verdict == "corruption"
 

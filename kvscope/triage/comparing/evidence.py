@@ -23,7 +23,9 @@ class Evidence:
         self.arithmetic = matching.arithmetic(a, b)
         self.same_key = matching.same_key(a, b)
         self.twins = [Twins(a, b, pair) for pair in self.pairs] if self.same_key else []
-        self.decision = decisions.first_decision(a, b, self.pairs) if a.events and b.events else None
+        self.aligned = bool(a.events and b.events and (self.same_key or self.pairs))
+        """Whether their decisions can be compared. Exports under two keys share no request's name."""
+        self.decision = decisions.first_decision(a, b, self.pairs) if self.aligned else None
         self.batches_differ = bool(self.decision and decisions.first_decision(a, b, self.pairs, ["batch"]))
         # Describing a difference decodes its events, so only the first is described.
         changed = [(t.mismatch.a.seen.index + t.mismatch.b.seen.index, t) for t in self.twins if t.mismatch]
@@ -64,7 +66,7 @@ class Evidence:
 
     def not_compared(self) -> list[str]:
         a, b = self.runs
-        notes = [f"{run.name}: {note}" for run in self.runs for note in run.trace.log.notes]
+        notes = [f"{run.name}: {note}" for run in self.runs for note in run.report.gaps]
         for run, names in zip(self.runs, self.unmatched, strict=True):
             if names:
                 some = listing(map(quoted, names), 6)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from kvscope.analysis.identities import canonical, differing_fields
+from kvscope.analysis.words import numbered
 from kvscope.triage.comparing.runs import Request, Run
 
 Pair = tuple[Request, Request]
@@ -50,10 +51,22 @@ def settings(a: Run, b: Run) -> dict[str, tuple[Any, Any]]:
         config = run.config
         readable = config.public or same_key(a, b)
         own = {k: v for k, v in config.settings.items() if readable or not isinstance(v, str)}
-        return own | {"source": config.source, "machine": config.machine}
+        return own | _switches(run) | {"source": config.source, "machine": config.machine}
 
     ours, theirs = of(a), of(b)
     return {name: (ours.get(name), theirs.get(name)) for name in differing_fields(ours, theirs)}
+
+
+def _switches(run: Run) -> dict[str, str]:
+    """torch's switches as settings. One that was flipped during the run also says when."""
+    every_step = {run.trace[index].step for index in run.steps} - {0} if run.switches else set()
+    return {
+        name: ", ".join(
+            value if steps >= every_step else f"{value} in {numbered('step', sorted(steps))}"
+            for value, steps in values.items()
+        )
+        for name, values in run.switches.items()
+    }
 
 
 def arithmetic(a: Run, b: Run) -> list[str]:

@@ -89,6 +89,9 @@ class Run:
         self.vocab: dict[int, str] = {}
         self.errors: list[str] = []
         self.cut: ev.Cut | None = None
+        self.ended = False
+        self.switches: dict[str, dict[str, set[int]]] = {}
+        """Each of torch's switches that was not at its default: its values, and the steps with each."""
         self.digested = False
         self._batches: dict[int, Batch] = {}  # each rank's latest
         self._named: dict[ev.Name, tuple[int, ev.Access, Pass]] = {}
@@ -101,6 +104,16 @@ class Run:
         declared = (getattr(pool.layout, "dtype", None) for pool in self.pools.values())
         return set(filter(None, declared)) or {str(self.config.settings.get("dtype"))}
 
+    @property
+    def precisions(self) -> set[str]:
+        """What its results were rounded to: its dtypes, and any coarser format that a switch allowed."""
+        found, products = self.dtypes, self.switches.get("fp32_precision", {})
+        if "float32" in found:
+            found |= {name.replace("bf16", "bfloat16") for name in products}
+        if "float16" in found and "allow_fp16_accumulation" in self.switches:
+            found.add("bfloat16")  # sums kept in float16 lose a few more bits
+        return found
+
     def _read(self) -> None:
         handlers: dict[type[ev.Event], Callable[[int, Any], object]] = {
             ev.Write: self._write,
@@ -109,7 +122,8 @@ class Run:
             ev.Append: self._append,
             **dict.fromkeys((ev.Lookup, ev.Preempt, ev.Decide, ev.Store, ev.Evict), self._decide),
             **dict.fromkeys((ev.Request, ev.Rollback, ev.Finish), self._request),
-            **dict.fromkeys((ev.Config, ev.Pool, ev.Vocab, ev.Error, ev.Cut), self._declare),
+            **dict.fromkeys((ev.Config, ev.Pool, ev.Vocab, ev.Error, ev.Cut, ev.End), self._declare),
+            ev.Note: self._note,
         }
         self.events, step = self.report.summary["events"], None  # a live trace may have grown since
         for index, event in enumerate(self.trace.log.between(0, self.events)):
@@ -132,6 +146,13 @@ class Run:
                 self.errors.append(event.message)
             case ev.Cut():
                 self.cut = event
+            case ev.End():
+                self.ended = True
+
+    def _note(self, index: int, event: ev.Note) -> None:
+        if event.what == "torch options" and isinstance(event.value, dict):
+            for name, value in event.value.items():
+                self.switches.setdefault(name, {}).setdefault(str(value), set()).add(event.step or 0)
 
     def _request(self, index: int, event: ev.Request | ev.Rollback | ev.Finish) -> None:
         if isinstance(event, ev.Request):

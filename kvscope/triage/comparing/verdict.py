@@ -44,6 +44,7 @@ class Limits(NamedTuple):
 LIMITS = {
     "float32": (Limits(1e-4, 1e-3), Limits(2e-4, 2e-3)),
     "float16": (Limits(0.015, 0.05), Limits(0.04, 0.15)),
+    "tf32": (Limits(0.015, 0.05), Limits(0.04, 0.15)),  # it has as many bits as float16
     "bfloat16": (Limits(0.08, 0.2), Limits(0.2, 0.5)),
 }
 
@@ -56,8 +57,8 @@ class Verdict(NamedTuple):
 
 
 def coarser_dtype(evidence: Evidence) -> str | None:
-    dtypes = evidence.runs[0].dtypes | evidence.runs[1].dtypes
-    return max(dtypes, key=LIMITS.__getitem__) if dtypes <= LIMITS.keys() else None
+    dtypes = evidence.runs[0].precisions | evidence.runs[1].precisions
+    return max(sorted(dtypes), key=LIMITS.__getitem__) if dtypes <= LIMITS.keys() else None
 
 
 def judge(evidence: Evidence) -> Verdict:
@@ -172,6 +173,9 @@ def _troubled(evidence: Evidence) -> Iterator[Verdict]:
                 yield Verdict(UNKNOWN, reason, f"Mend that and compare again{force}.")
         if run.errors:
             yield Verdict(UNKNOWN, f"{run.name} raised {quoted(run.errors[0], 200)}", "Mend that first.")
+        if run.report.gaps:
+            reason = f"{run.name} was not seen whole. {run.report.gaps[0].rstrip('.')}"
+            yield Verdict(UNKNOWN, reason, "Record it again, to its end.")
     for twins in evidence.twins:
         name = quoted(twins.name)
         if twins.forks and not sampled_alike(twins.pair):
@@ -188,6 +192,7 @@ def _troubled(evidence: Evidence) -> Iterator[Verdict]:
 def _same(evidence: Evidence) -> Iterator[Verdict]:
     if evidence.differ:
         return
+    yield from _partly_seen(evidence)
     measures = {
         "decisions": not evidence.decision,
         "tokens": evidence.replies,
@@ -206,6 +211,18 @@ def _same(evidence: Evidence) -> Iterator[Verdict]:
     )
     unseen = ["tokens"] * (not evidence.replies) + ["bytes"] * blind
     yield Verdict(SAME, f"{reason}; no {' or '.join(unseen)} were compared" if unseen else reason)
+
+
+def _partly_seen(evidence: Evidence) -> Iterator[Verdict]:
+    """The runs are equal as far as they were seen, and may have differed in the rest."""
+    for side, run in enumerate(evidence.runs):
+        if run.cut:
+            yield Verdict(UNKNOWN, f"the first steps of {run.name} were cut", "Compare whole traces.")
+        other = evidence.runs[1 - side]
+        unfinished = any(pair[side].finish is None for pair in evidence.pairs)
+        if other.ended and not run.ended and (unfinished or evidence.unmatched[1 - side]):
+            reason = f"{run.name} stops short of what {other.name} does, and has no `end`"
+            yield Verdict(UNKNOWN, reason, "Use its whole file, or close its engine.")
 
 
 def _unsettled(evidence: Evidence) -> Iterator[Verdict]:
@@ -231,7 +248,7 @@ def _unsettled(evidence: Evidence) -> Iterator[Verdict]:
         reason = f"the limits of rounding are known only for {listing(LIMITS)}"
         yield Verdict(UNKNOWN, reason, "Declare the dtype in each pool's layout.")
         return
-    in_float32 = "Repeat both runs in float32, where rounding is far smaller."
+    in_float32 = "Repeat both runs in float32 at full precision, where rounding is far smaller."
     advice = "Repeat both runs with the same batches." if dtype == "float32" else in_float32
     for reason in _beyond(evidence, "rounding"):
         yield Verdict(UNKNOWN, reason, advice)
