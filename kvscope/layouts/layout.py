@@ -36,10 +36,10 @@ class Layout(Struct, frozen=True):
     axes: tuple[Axis, ...]
 
     def __post_init__(self) -> None:
-        ordered: list[Axis] = []
-        for part in dict.fromkeys((None, *self.parts)):
-            ordered += _in_memory_order([axis for axis in self.axes if axis.part == part])
-        force_setattr(self, "axes", tuple(ordered))
+        parts: dict[str | None, list[Axis]] = {None: []}
+        for axis in self.axes:
+            parts.setdefault(axis.part, []).append(axis)
+        force_setattr(self, "axes", tuple(axis for axes in parts.values() for axis in _in_memory_order(axes)))
 
     @property
     def parts(self) -> tuple[str | None, ...]:
