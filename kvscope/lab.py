@@ -1,6 +1,8 @@
 """`kvscope lab`: editable copies of the notebooks, in a JupyterLab that stays on this machine."""
 
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -49,6 +51,14 @@ def command(folder: Path, *, browser: bool, port: int | None, first: str = TOUR)
         *([] if browser else ["--no-browser"]),
         *([] if port is None else [f"--port={port}", "--ServerApp.port_retries=0"]),
     ]
+
+
+def invocation(*arguments: str) -> str:
+    """What to type to run this kvscope again. After `python run.py`, its command is not on PATH."""
+    found = shutil.which("kvscope")
+    ours = found is not None and Path(found).parent.samefile(Path(sys.executable).parent)
+    words = ["kvscope", *arguments] if ours else [sys.executable, "-m", "kvscope", *arguments]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def lab_environment() -> dict[str, str]:

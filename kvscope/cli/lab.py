@@ -5,6 +5,8 @@ from pathlib import Path
 
 from kvscope.cli.terminal import CLEAN, FINDINGS, Commands, port, say
 
+FOLDER = Path("kvscope-notebooks")
+
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser("lab", help="open the tour or the workshop in JupyterLab")
@@ -12,7 +14,7 @@ def register(commands: Commands) -> None:
         "folder",
         nargs="?",
         type=Path,
-        default=Path("kvscope-notebooks"),
+        default=FOLDER,
         metavar="FOLDER",
         help="where to copy the notebooks; files that are there stay as they are (default: %(default)s)",
     )
@@ -33,15 +35,13 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check(folder: Path, environment: dict[str, str]) -> int:
+    from kvscope.lab import invocation
     from kvscope.workshop.readiness import check
 
     ready = True
     for result in check(folder, environment):
         say(result)
         ready &= result.passed
-    say(
-        "Ready. Start with: kvscope lab --workshop"
-        if ready
-        else "Not ready. Mend the first failure, and check again."
-    )
+    start = invocation("lab", "--workshop", *([] if folder == FOLDER else [str(folder)]))
+    say(f"Ready. Start with: {start}" if ready else "Not ready. Mend the first failure, and check again.")
     return CLEAN if ready else FINDINGS

@@ -14,8 +14,9 @@ REMEDIES = {
     "case": "If the engine passed, install kvscope again.",
     "pipeline": "Let Python use 127.0.0.1 in the firewall. Only lesson 10 needs this.",
     "jupyterlab": "Install jupyterlab, ipywidgets, anywidget and plotly again, and disable none.",
-    "kernel": "Run `python -m ipykernel install --sys-prefix`, and let Python use 127.0.0.1 in the firewall.",
-    "folder": "Name a folder of your own: `kvscope lab FOLDER`.",
+    "kernel": f"Run `{sys.executable} -m ipykernel install --sys-prefix`, "
+    "and let Python use 127.0.0.1 in the firewall.",
+    "folder": "Name a folder of your own at the end of the command.",
 }
 
 

@@ -1,7 +1,10 @@
 """`kvscope lab`'s copies, and its check of a laptop."""
 
 import json
+import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,6 +69,33 @@ def test_a_good_laptop_exits_with_0_and_is_left_as_it_was(tmp_path, monkeypatch,
     assert main(["lab", "--check", str(tmp_path / "new")]) == 0
     assert capsys.readouterr().out.count("ok  ") == 2
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_command_that_the_check_advises_can_be_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(readiness, "REMEDIES", {})
+
+    def advised(path):
+        monkeypatch.setenv("PATH", str(path))
+        assert main(["lab", "--check", str(tmp_path / "my notebooks")]) == 0
+        return shlex.split(capsys.readouterr().out.partition("Start with: ")[2])
+
+    assert advised(Path(sys.executable).parent) == [
+        "kvscope",
+        "lab",
+        "--workshop",
+        f"{tmp_path}/my notebooks",
+    ]
+    assert "--no-browser" in subprocess.check_output([*advised(tmp_path), "--help"], text=True)
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_the_checkout_leaves_the_scripts_in_its_venv_as_commonjs(tmp_path):
+    """JupyterLab runs one as it starts. Taken for a module, it prints its own source and a stack trace."""
+    shutil.copy(Path(lab.__file__).parents[1] / "package.json", tmp_path)
+    script = tmp_path / ".venv" / "yarn.js"
+    script.parent.mkdir()
+    script.write_text('require("util");')
+    subprocess.run(["node", script], check=True)
 
 
 def test_a_probe_that_hangs_fails(tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+// This is .mjs so that package.json needs no "type": "module". That would reach the scripts in .venv too,
+// and break the one that JupyterLab runs as it starts.
 import js from "@eslint/js";
 import globals from "globals";
 
