@@ -131,6 +131,8 @@ class Lesson:
         for goal in (right_replies, *self.goals):
             if shortfall := goal(trace, trial.reference):
                 return Verdict(False, "Not yet.", shortfall)
+        if (report := trace.check()).verdict != "clean":
+            return Verdict(False, "Not yet: kvscope could not check the whole run.", " ".join(report.gaps))
         return None
 
 

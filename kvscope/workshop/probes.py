@@ -37,6 +37,8 @@ def case() -> str:
     kinds = [[finding.kind for finding in trace.findings] for trace in (broken, fixed)]
     if kinds != [["race"], []]:
         raise RuntimeError(f"a broken engine gave the findings {kinds[0]}, and a correct one {kinds[1]}")
+    if (report := fixed.check()).verdict != "clean":
+        raise RuntimeError(f"a correct engine was called {report.headline}")
     return "a race is found in a broken engine, and none in a correct one"
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import kvscope
 from kvscope import workshop
-from kvscope.workshop import goals, guard
+from kvscope.workshop import goals, guard, trials
 
 FOLDER = Path(__file__).parents[2] / "notebooks" / "workshop"
 PATHS = dict(enumerate(sorted(FOLDER.glob("*.ipynb"))))
@@ -290,3 +290,18 @@ def test_the_index_and_the_manual_agree_with_the_lessons():
         assert cells(number)[0].source.startswith(f"# {number}. {title}\n")
         assert re.search(rf"\[{number}\. {title}\]\({PATHS[number].name}\).*\| {minutes} \|", index)
         assert re.search(rf"\| {minutes} \| {number}\. {title} \|", manual)
+
+
+def test_a_run_that_was_not_seen_whole_is_not_solved(monkeypatch):
+    run_trial = trials.Trial.run
+
+    def cut_off(*arguments, **settings):
+        trace = run_trial(*arguments, **settings)
+        trace.log.notes.append("the file is cut off")
+        return trace
+
+    monkeypatch.setattr(trials.Trial, "run", cut_off)
+    monkeypatch.setattr(trials.Trial, "reference", property(run_trial))
+    verdict = check(1, solution(1))
+    assert verdict.passed is False
+    assert "The file is cut off." in repr(verdict)
