@@ -1,5 +1,6 @@
-"""Where a request's KV came from. It follows physical slots, so it tells the truth about a wrong one.
+"""Where the KV of a request's token, or in a slot, came from.
 
+It follows physical slots, so it tells the truth about a wrong one.
 One pass forward finds the slot, one backward follows it through the copies, and one more fetches the
 tokens. None keeps state for other slots.
 """
@@ -50,7 +51,7 @@ class Lineage(Answer):
     pool: str
     slot: int
     verdict: str
-    """"own", "reused", "foreign", "unwritten" or "unknown"."""
+    """"own", "reused", "foreign", "unwritten" or "unknown". Of a slot: "written", or the last two."""
     origin: Owner | None = None
     hops: list[Hop] = field(default_factory=list)
     """Latest first. The last is the first write, if there is one."""
@@ -78,7 +79,7 @@ def why(
     if place.slot // pool.block_size in pool.sink:
         verdict, reason = "unwritten", "is in the sink, which holds no request's KV"
     elif origin is None and _predates(trail, where):
-        verdict, reason = "unknown", f"is KV from before {'the cut' if where.opening else 'the log began'}"
+        verdict, reason = "unknown", f"is {_earlier(where)}"
     else:
         verdict, reason = _judge(trail, place, ours, theirs, position, texts)
 
@@ -88,12 +89,45 @@ def why(
     lines = [
         Line(f"position {position}{token} of {quoted(request)}{scope} {reason}", origin and origin.event)
     ]
-    hops = []
     if isinstance(event, Access) and not isinstance(event, Write):
         lines.append(cite(log, index, event, f"{_lane(event.stream)} reads it from {where.name(place)}"))
     elif not any(stage.number == index for stage in trail.stages):
         verb = "it is written to" if isinstance(event, Write) else "its block table maps it to"
         lines.append(cite(log, index, event, f"{verb} {where.name(place)}"))
+    story, hops = _story(log, where, trail)
+    return Lineage([*lines, *story], pool.pool, place.slot, verdict, origin, hops)
+
+
+def why_slot(
+    log: EventLog, pool: str, block: int, offset: int, at: int | None, layer: int | None, head: int | None
+) -> Lineage:
+    where, last = Whereabouts("", 0, layer, head), moment(log, at)  # no request has that name
+    where.scan(log, last)
+    place = where.slot(pool, block, offset, until(at))
+    trail = follow(log, where, place, last)
+    origin = _owner(trail)
+    if origin is None and _predates(trail, where):
+        verdict, content = "unknown", _earlier(where)
+    elif origin is None:
+        verdict, content = "unwritten", "nothing that was written for its present use"
+    else:
+        verdict, content = "unknown" if isinstance(origin, Anonymous) else "written", str(origin)
+        theirs = Prefix(origin.request or "", origin.event, origin.position + 1)
+        texts = gather(enumerate(log), theirs)
+        if origin.position < len(theirs.tokens):
+            content += f" ({texts.token(theirs.tokens[origin.position])})"
+    story, hops = _story(log, where, trail)
+    first = Line(f"{where.name(place)} holds {content}", origin and origin.event)
+    return Lineage([first, *story], pool, place.slot, verdict, origin, hops)
+
+
+def _earlier(where: Whereabouts) -> str:
+    return f"KV from before {'the cut' if where.opening else 'the log began'}"
+
+
+def _story(log: EventLog, where: Whereabouts, trail: Trail) -> tuple[list[Line], list[Hop]]:
+    """What brought the KV to its slot, latest first: in words, and as data."""
+    lines, hops, origin = [], [], _owner(trail)
     for stage in trail.stages:
         if stage.number not in where.opening:
             told = _tell(where, stage.event, stage.place, stage.source, origin)
@@ -111,7 +145,7 @@ def why(
                 else "until then that slot held"
             )
             lines.append(Line(f"  {held} {previous}", previous.event))
-    return Lineage(lines, pool.pool, place.slot, verdict, origin, hops)
+    return lines, hops
 
 
 def _owner(trail: Trail) -> Owner | None:

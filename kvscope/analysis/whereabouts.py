@@ -96,6 +96,25 @@ class Whereabouts:
         place = Place(pool.pool, slot, layer, head, min(dims)[0] if dims else 0)
         return index, event, place, last if held or isinstance(event, Table) else index
 
+    def slot(self, name: str, block: int, offset: int, until: str) -> Place:
+        """The place of a slot that is asked about directly."""
+        if name not in self.pools:
+            raise ValueError(unknown("pool", name, self.pools) + until)
+        pool = self.pools[name]
+        if not pool.numbered:
+            raise ValueError(f"pool {quoted(name)} gives no block numbers, so it has no slots to follow")
+        layer = pool.layers[0] if self.layer is None else self.layer
+        head = pool.heads[0] if self.head is None else self.head
+        for what, given, stored in (
+            ("block", block, range(pool.blocks)),
+            ("offset", offset, range(pool.block_size)),
+            ("layer", layer, pool.layers),
+            ("head", head, pool.heads),
+        ):
+            if given not in stored:
+                raise ValueError(f"pool {quoted(name)} has no {what} {given}")
+        return Place(name, block * pool.block_size + offset, layer, head, 0)
+
     def name(self, place: Place, offset: bool = True) -> str:
         if place.slot == -1:
             return f"{place.pool} slot -1, which is padding"

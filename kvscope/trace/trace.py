@@ -70,7 +70,11 @@ class Trace:
         It is incomplete unless all that `require` names was covered, such as "bytes,order".
         """
         rules = [*self._ignored, *([ignore] if isinstance(ignore, str) else ignore)]
-        return self._checker.report().ignoring(rules).requiring(require)
+        return self.check_all().ignoring(rules).requiring(require)
+
+    def check_all(self) -> Report:
+        """As `check`, with no finding set aside."""
+        return self._checker.report()
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -84,17 +88,27 @@ class Trace:
 
     def why(
         self,
-        request: str | Named,
-        position: int,
+        request: str | Named | None = None,
+        position: int | None = None,
         *,
+        pool: str | None = None,
+        block: int | None = None,
+        offset: int = 0,
         at: int | None = None,
         layer: int | None = None,
         head: int | None = None,
     ) -> Lineage:
-        """Where the KV at a position came from: by default, as the request last used it."""
-        from kvscope.analysis.lineage import why
+        """Where the KV at a position came from: by default, as the request last used it.
 
-        return why(self.log, name_of(request), as_index(position), at, layer, head)
+        Give `pool`, `block` and `offset` instead to ask about a slot, whoever holds it.
+        """
+        from kvscope.analysis.lineage import why, why_slot
+
+        if request is not None and position is not None and pool is None and block is None:
+            return why(self.log, name_of(request), as_index(position), at, layer, head)
+        if pool is not None and block is not None and request is None and position is None:
+            return why_slot(self.log, pool, as_index(block), as_index(offset), at, layer, head)
+        raise TypeError("why takes a request and a position, or else pool=, block= and offset=")
 
     def why_miss(self, request: str | Named, *, at: int | None = None) -> Miss:
         """Why the request's latest lookup found no more than it did."""
@@ -124,6 +138,6 @@ class Trace:
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file.
 
-        An existing file is replaced only with `force`, and only once the new one is whole.
+        It replaces a file that this trace did not save only with `force`, and only once the new one is whole.
         """
         self.log.save(path, force)
