@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import no_var_expand
+from IPython.core.magic import no_var_expand, output_can_be_silenced
 from IPython.display import display
 
 from kvscope import live
@@ -49,6 +49,7 @@ def _execute(shell: Any, cell: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     @no_var_expand
+    @output_can_be_silenced
     def kvscope(line: str, cell: str) -> Any:
         """Run the cell, and show each engine that it uses, live. `%%kvscope NAME` names the first view."""
         name = line.strip()

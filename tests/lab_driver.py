@@ -120,6 +120,12 @@ class Lab:
             expect(prompt).to_have_text(re.compile(r"\[\d+\]"), timeout=SLOW)
         return cell
 
+    def assert_calm(self):
+        """No traceback, no red refusal and no broken widget is on the page."""
+        red = self.page.locator(".kv-notice:visible, [data-mime-type$='stderr']:visible")
+        assert [text for text in red.all_inner_texts() if text] == []
+        expect(self.page.get_by_text("Error displaying widget").locator("visible=true")).to_have_count(0)
+
     def menu(self, *labels):
         self.page.locator(".lm-MenuBar-itemLabel", has_text=labels[0]).click()
         for label in labels[1:]:

@@ -34,12 +34,15 @@ def test_links_to_other_notebooks_lead_somewhere(path):
 # tests/workshop/test_pages.py runs the lessons.
 @each([path for path in NOTEBOOKS if path.parent != ROOT / "workshop"])
 @pytest.mark.full
-def test_runs_offline_and_shows_a_view(path, tmp_path, monkeypatch):
+def test_runs_twice_offline_and_shows_a_view(path, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     copy_notebooks(tmp_path / "notebooks")
     copy = tmp_path / "notebooks" / path.relative_to(ROOT)
     notebook = nbformat.read(copy, 4)
+    # A reader runs cells again, without going back to the first.
+    again = [cell for cell in notebook.cells if cell.cell_type == "code"][1:]
+    notebook.cells += [nbformat.v4.new_code_cell(cell.source) for cell in again]
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": copy.parent}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("mountSaved" in output.get("data", {}).get("text/html", "") for output in outputs)

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 
 def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
     """Do one thing. A reply may hold a `notice` to show, the `lines` of an answer, or `hits`."""
-    trace = view.trace
     match message:
+        case {"do": "select", "selection": dict(selection)}:
+            view.select_from_browser(selection)
         case {"do": "step"} if view.steppable:
             if hit := view.step_engine():
                 view.cursor = hit.index
@@ -27,15 +28,16 @@ def perform(view: Debugger, message: dict[str, Any]) -> dict[str, Any] | None:
         case {"do": "watch", "on": dict(conditions)}:
             view.breakpoints.add(**conditions)
         case {"do": "unwatch", "number": int(number)}:
-            view.breakpoints.remove(list(view.breakpoints)[number])
-        case {"do": "why", "request": request, "position": position, "at": at}:
-            return {"lines": trace.why(request, position, at=at).lines}
-        case {"do": "why_miss", "request": request, "at": at}:
-            return {"lines": trace.why_miss(request, at=at).lines}
-        case {"do": "holders", "pool": pool, "block": block, "at": at}:
-            return {"lines": trace.holders(pool, block, at=at).lines}
+            for point in list(view.breakpoints):
+                if point.number == number:
+                    view.breakpoints.remove(point)
+        case {"do": "why" | "why_miss" | "holders" as question, "about": dict(about), "at": at}:
+            try:
+                return {"lines": getattr(view.trace, question)(**about, at=at).lines}
+            except ValueError as error:  # such as a request that has not arrived yet, which is an answer too
+                return {"lines": [(str(error), None)]}
         case {"do": "search", "query": str(query)}:
-            return {"hits": search(trace.log, query)}
+            return {"hits": search(view.trace.log, query)}
         case {"do": "label", "pool": str(pool), "first": int(first), "count": int(count)}:
             view.feed.labelled[pool] = range(first, first + count)
         case {"do": "overview"}:

@@ -16,7 +16,7 @@ from kvscope import live
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.garbage import uncollected
 from kvscope.analysis.history import History
-from kvscope.trace import Trace, TraceError, load
+from kvscope.trace import Trace, load
 from kvscope.trace.breakpoints import Breakpoints, Hit, Paused
 from kvscope.widgets import actions
 from kvscope.widgets.feed import Feed, opening
@@ -40,15 +40,15 @@ class Debugger(Transient):
 
     _esm = widget_module()
     cursor = _Cursor(-1, help="The index of the event shown. Negative counts from the end.").tag(sync=True)
-    selection = traitlets.Dict(help="Any of request, position, pool, block, offset, node, events.").tag(
-        sync=True, to_json=for_browser, from_json=from_browser
-    )
-
     key = traitlets.Unicode().tag(sync=True)
     panes: Any = traitlets.List(None, allow_none=True).tag(sync=True)
-    _window = traitlets.Unicode().tag(sync=True)
-    _tail = traitlets.Unicode().tag(sync=True)
-    _status = traitlets.Dict().tag(sync=True)
+
+    # Front ends copy synced traits into a notebook's metadata, which clearing its outputs does not touch.
+    # These hold prompts, salts and names, so `_share` sends them as messages, which nothing stores.
+    selection = traitlets.Dict(help="Any of request, position, pool, block, offset, node, events.")
+    _window = traitlets.Unicode()
+    _tail = traitlets.Unicode()
+    _status = traitlets.Dict()
     _successor: Trace | None
 
     def __init__(self, source: Any, path: str | None = None, panes: list[str] | None = None) -> None:
@@ -60,6 +60,7 @@ class Debugger(Transient):
         self._cell: str | None = None
         self._panes: dict[str, Pane] = {}
         self.lock = threading.RLock()  # a kernel with subshells may deliver clicks on another thread
+        self._shared: dict[str, Any] = {}  # what the browser has
         self._followed: int | None = None
         self._growing = False
         self._grew: float | None = None
@@ -99,6 +100,11 @@ class Debugger(Transient):
         with self.lock, self.hold_sync():
             self.cursor = finding.index
             self.selection = self._selections.of_finding(finding, self.trace.findings)
+
+    def select_from_browser(self, selection: dict[str, Any]) -> None:
+        with self.lock:
+            self._shared["selection"] = selection  # sent back, it could undo the next click
+            self.selection = from_browser(selection)
 
     def forward(self) -> Hit | None:
         """Continue to the next breakpoint, or else to the end, stepping a live engine as needed."""
@@ -159,9 +165,24 @@ class Debugger(Transient):
             self._growing = True
             self._pacer.poke(urgent=self.engine is not None and not self.engine.busy)
 
+    def on_breakpoints(self) -> None:
+        with self.lock:
+            self._publish(self.total)
+
+    def on_connect(self) -> None:
+        with self.lock:
+            self._shared = {}
+            self._share(with_cursor=True)
+
+    def send_state(self, key: Any = None) -> None:
+        """ipywidgets calls this when a synced trait changes, and as each `hold_sync` ends."""
+        self._share(with_cursor="cursor" in (key or ()))
+        super().send_state(key)
+
     def close(self) -> None:
         """Let go of the engine and the kernel. The output still steps through what it holds."""
         self._follow(False)
+        self.breakpoints.listeners.discard(self)
         self.save()
         self._engine, self._kept = lambda: None, None
         self.disconnect()
@@ -209,14 +230,17 @@ class Debugger(Transient):
     def _keep_up(self) -> None:
         try:
             self.refresh()
-        except TraceError as error:  # it must not be raised in the source, or lost on a timer's thread
+        except Exception as error:  # it must not be raised in the source, or lost on a timer's thread
             self._follow(False)
-            self._status = self._status | {"checking": f"The view stopped following at {error}"}
+            with self.lock, self.hold_sync():
+                self._verdict.give_up(f"the view stopped following ({error})")
+                self._status = self._status | self._verdict.latest
 
     def _open(self, trace: Trace) -> None:
         self.trace, self.total, self._era = trace, 0, uuid4().hex
         self._successor = None
         self.breakpoints = self.engine.breakpoints if self.engine else Breakpoints(trace)
+        self.breakpoints.listeners.add(self)
         history = History(trace.log)
         self.feed, self._selections = Feed(history), Selections(trace.log, history)
         self._verdict = Verdict(trace, self._selections, self._pacer.poke)
@@ -233,14 +257,33 @@ class Debugger(Transient):
             "engine": self.engine is not None and not self.engine.closed,
             "busy": self.steppable,
             **self.feed.preface,
-            "breakpoints": [str(point) for point in self.breakpoints],
+            "breakpoints": [(point.number, str(point)) for point in self.breakpoints],
             "era": self._era,
             "grew": self._grew,
             "origin": self._origin,
+            "unstarted": self._unstarted(),
             **self._verdict.latest,
         }
         with self.hold_sync():
             self._window, self._tail, self._status = self.feed.window, self.feed.tail, status
+
+    def _unstarted(self) -> bool:
+        """Whether the source is an engine before its first step. That no access was seen is then no alarm."""
+        source = self._source()
+        fresh = getattr(source, "steps", None) == 0 and not getattr(source, "closed", True)
+        return fresh and len(self._verdict.latest["gaps"]) == 1
+
+    def _share(self, *, with_cursor: bool) -> None:
+        """Send what has changed. A cursor that has moved goes with it, so that the browser draws once."""
+        if self.comm is None:
+            return
+        with self.lock:
+            now = self._saved()
+            cursor = now.pop("cursor")
+            changed = {name: value for name, value in now.items() if value != self._shared.get(name)}
+            self._shared = now
+            if changed:
+                self.send({"changed": changed | ({"cursor": cursor} if with_cursor else {})})
 
     def _pane(self, name: str) -> Pane:
         self._shown_now = True
@@ -249,7 +292,8 @@ class Debugger(Transient):
         return self._panes[name]
 
     def _saved(self) -> dict[str, Any]:
-        return dict(self.get_state(("_window", "_tail", "_status", "cursor", "selection")))
+        fed = {"_window": self._window, "_tail": self._tail, "_status": self._status}
+        return fed | {"cursor": self.cursor, "selection": for_browser(self.selection)}
 
     def _follow(self, on: bool) -> None:
         self._pacer.cancel()
@@ -271,10 +315,12 @@ class Debugger(Transient):
         self.save()
 
     def _on_message(self, _widget: Any, message: dict[str, Any], _buffers: Any) -> None:
+        if message.get("do") == "hello":  # from a page that was loaded after the view was made
+            return self.on_connect()
         try:
             reply = actions.perform(self, message) or {}
         except Exception as error:  # a click has no cell to show a traceback in
-            reply = {"notice": str(error) or type(error).__name__}
+            reply = {"notice": str(error) or type(error).__name__, "failed": True}
         self.refresh()
         buffers = reply.pop("buffers", None)
         self.send({"id": message.get("id"), **reply}, buffers)

@@ -19,14 +19,14 @@ def comparison_html(comparison: Comparison) -> str:
 
 def mismatch_row(trace: Trace, finding: Finding) -> dict[str, Any] | None:
     """The pool's layout and the one that the access took it for, if the log gives both in full."""
-    if finding.kind != "layout-mismatch":
+    if finding.kind != "layout-mismatch" or not finding.sites:
         return None
     site = finding.sites[0]
     event = trace.log[site.index]
     field = (
         {"read": "src_layout", "write": "dst_layout"}[site.role] if isinstance(event, ev.Copy) else "layout"
     )
-    assumed, own = getattr(event, field), None
+    assumed, own = getattr(event, field, None), None  # a finding may outlive its access
     for _, pool in trace.events("pool"):
         if isinstance(pool, ev.Pool) and pool.pool == finding.pool:
             own = pool.layout

@@ -54,8 +54,12 @@ class Transient(anywidget.AnyWidget):
         if self.comm is None:
             super().open()
             _connected.add(self)
+            self.on_connect()
         self._shown_now = True
         return str(self.comm.comm_id)
+
+    def on_connect(self) -> None:
+        """Called once the browser has been told of the widget."""
 
     def after_cell(self, result: Any) -> None:
         """Called after each cell, while the widget is among `live.watchers`."""

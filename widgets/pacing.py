@@ -18,6 +18,8 @@ class Pacer:
         self._lock = threading.Lock()
 
     def poke(self, urgent: bool = False) -> None:
+        if not threading.main_thread().is_alive():
+            return  # Python is exiting, and may refuse to start a timer
         with self._lock:
             now = perf_counter()
             self._credit, self._credited = min(BURST, self._credit + SHARE * (now - self._credited)), now

@@ -18,11 +18,11 @@ def node_key(name: ev.Name | None) -> ev.Name | None:
     return f"{name}n" if isinstance(name, int) and abs(name) >= 1 << 53 else name
 
 
-def for_browser(selection: dict[str, Any], _widget: Any = None) -> dict[str, Any]:
+def for_browser(selection: dict[str, Any]) -> dict[str, Any]:
     return selection | {"node": node_key(selection["node"])} if "node" in selection else selection
 
 
-def from_browser(selection: dict[str, Any], _widget: Any = None) -> dict[str, Any]:
+def from_browser(selection: dict[str, Any]) -> dict[str, Any]:
     key = selection.get("node")
     hashed = isinstance(key, str) and re.fullmatch(r"(-?\d{16,20})n", key)
     return selection | {"node": int(hashed[1])} if hashed else selection

@@ -1,4 +1,4 @@
-"""What a view says about a trace as a whole: its findings, and what could not be checked."""
+"""What a view says about a trace as a whole: the report's verdict, its findings, and what was not seen."""
 
 import threading
 from collections.abc import Callable
@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 
 from kvscope.analysis.checks import Finding
-from kvscope.trace import Trace, TraceError
+from kvscope.trace import Trace
 from kvscope.widgets.layouts import mismatch_row
 from kvscope.widgets.selection import Selections
 
 SHOWN_FINDINGS = 200
 AT_ONCE = 50_000
 """More new events than this are checked on another thread, so that the view need not wait."""
+
+_CHECKING = {"verdict": "checking", "headline": "no verdict yet: the checks have not finished"}
 
 
 class Verdict:
@@ -22,7 +24,7 @@ class Verdict:
     def __init__(self, trace: Trace, selections: Selections, done: Callable[[], None]) -> None:
         self._trace, self._selections, self._done = trace, selections, done
         self._checked, self._busy, self._failure = 0, False, ""
-        self.latest: dict[str, Any] = {"findings": [], "found": 0, "notObserved": []}
+        self.latest: dict[str, Any] = {"findings": [], "found": 0, "gaps": [], "notObserved": [], **_CHECKING}
 
     def update(self) -> None:
         total = len(self._trace)
@@ -32,7 +34,15 @@ class Verdict:
         elif not (self._busy or self._failure) and self._passes():
             self._checked, self.latest = total, verdict(self._trace, self._selections)
             return
-        self.latest = self.latest | {"checking": self._failure or "The checks are still running"}
+        if self._failure:
+            self.give_up(self._failure)
+        else:
+            self.latest = self.latest | _CHECKING
+
+    def give_up(self, reason: str) -> None:
+        """The findings so far stay listed, but an earlier "clean" no longer holds."""
+        self._failure = reason
+        self.latest = self.latest | {"verdict": "failed", "headline": f"no verdict: {reason}"}
 
     def _check(self, total: int) -> None:
         self._passes()
@@ -43,8 +53,8 @@ class Verdict:
         """Whether the checks get to the end."""
         try:
             self._trace.check()
-        except TraceError as error:
-            self._failure = f"The checks stopped at {error}"
+        except Exception as error:  # on another thread, nothing else would tell the view
+            self._failure = f"the checks stopped ({error})"
         return not self._failure
 
 
@@ -53,12 +63,12 @@ def verdict(trace: Trace, selections: Selections) -> dict[str, Any]:
     report = trace.check()
     findings = report.findings[:SHOWN_FINDINGS]
     return {
+        "verdict": report.verdict,
+        "headline": report.headline,
         "findings": [_row(trace, one, selections.of_finding(one, findings)) for one in findings],
         "found": len(report.findings),
-        "ignored": len(report.ignored),
-        "notObserved": report.not_observed,
-        "checking": None,
-        "notes": list(trace.log.notes),
+        "gaps": report.gaps,
+        "notObserved": [sentence for sentence in report.not_observed if sentence not in report.gaps],
     }
 
 

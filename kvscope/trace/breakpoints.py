@@ -1,8 +1,10 @@
 """Breakpoints and watchpoints: finding the next or previous event of interest, and stopping a live run."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, field, fields
+from itertools import count
+from typing import Any, Protocol
+from weakref import WeakSet
 
 from kvscope.analysis.checks import KINDS
 from kvscope.analysis.history import History
@@ -26,6 +28,8 @@ class Breakpoint:
     op: str | None = None
     finding: str | bool = False
     when: Callable[[Event], Any] | None = None
+    number: int = field(default_factory=count().__next__, init=False, compare=False, repr=False)
+    """How a view names it. Its place in a list would change when another view removes one."""
 
     def matches(self, event: Event, change: Change, state: State, findings: set[str]) -> bool:
         if self.op not in (None, event.op) and not (
@@ -50,7 +54,7 @@ class Breakpoint:
         )
 
     def __str__(self) -> str:
-        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
         given["when"] = getattr(self.when, "__name__", self.when)
         return ", ".join(
             f"{name}={value}" for name, value in given.items() if value is not None and value is not False
@@ -78,11 +82,17 @@ class Paused(Exception):
         return str(self).splitlines()  # IPython shows this in place of a traceback: nothing went wrong
 
 
+class Listener(Protocol):
+    def on_breakpoints(self) -> None:
+        """A breakpoint was added or removed."""
+
+
 class Breakpoints:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._history = History(trace.log)
         self._points: list[Breakpoint] = []
+        self.listeners: WeakSet[Listener] = WeakSet()
         self._live: State | None = None  # at the first event that a running engine has not been checked for
 
     def add(
@@ -119,15 +129,22 @@ class Breakpoints:
         if point not in self._points:
             self._points.append(point)
         self._live = state
+        self._changed()
         return point
 
     def remove(self, point: Breakpoint) -> None:
         self._points.remove(point)
         if not self._points:
             self._live = None
+        self._changed()
 
     def clear(self) -> None:
         self._points, self._live = [], None
+        self._changed()
+
+    def _changed(self) -> None:
+        for listener in list(self.listeners):
+            listener.on_breakpoints()
 
     def __iter__(self) -> Iterator[Breakpoint]:
         return iter(self._points)

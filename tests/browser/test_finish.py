@@ -4,32 +4,13 @@ import ast
 import random
 from pathlib import Path
 
-import pytest
-from lab_driver import View
 from playwright.sync_api import expect
 
 import kvscope
 from kvscope.widgets.feed import opening
-from kvscope.widgets.snapshot import trace_html
 
 DATA = Path(__file__).parents[1] / "data"
 HOSTILE = "</script><img src=x onerror='window.ran=1'><script>window.ran=1</script><!--\"\\\u2028!ls\n"
-
-
-@pytest.fixture
-def show(browser):
-    page, errors = browser.new_page(viewport={"width": 1280, "height": 1100}), []
-    page.on("pageerror", lambda error: errors.append(error.stack))
-
-    def show(trace, *where, **options):
-        page.set_content(trace_html(trace, *where, **options))
-        return View(page)
-
-    yield show
-    assert page.evaluate("window.ran") is None
-    assert page.locator("img").count() == 0
-    page.close()
-    assert errors == []
 
 
 def hostile_trace():
@@ -194,7 +175,6 @@ def test_what_moves_leave_drawn_is_what_a_fresh_view_draws(show):
         assert view.cursor == cursor
         seen[cursor] = view.root.evaluate(DRAWING)
     for cursor in rng.sample(sorted(seen), 6):
-        view.root.page.goto("about:blank")
         view = show(trace, cursor)
         assert view.cursor == cursor
         assert view.root.evaluate(DRAWING) == seen[cursor]

@@ -23,10 +23,10 @@ def test_tour(lab):
     expect(lab.run(WHY)).to_contain_text('KV that "alice" computed for the same prefix')
 
     pane = View(lab.run(PANE))
-    expect(pane("[data-request=dave]")).to_contain_text("waiting")
+    expect(pane("[data-request=r4]")).to_contain_text("waiting")
     pane.do("step-forward")
-    expect(pane.step).to_contain_text("dave starts, reusing 13 tokens from the device")
-    expect(pane("[data-request=dave] .kv-entry")).to_have_count(7)
+    expect(pane.step).to_contain_text("r4 starts, reusing 13 tokens from the device")
+    expect(pane("[data-request=r4] .kv-entry")).to_have_count(7)
     expect(lab.run(PLOT).locator(".js-plotly-plot")).to_be_visible()
     expect(lab.run(ARRAYS)).to_contain_text("xarray.Dataset")
 
@@ -39,7 +39,7 @@ def test_tour(lab):
     expect(saved(".kv-source")).to_have_text("saved, no kernel")
     expect(lab.cell(RECORD).get_by_text("model not found")).to_be_hidden()
     saved.press("End")
-    expect(saved.step).to_contain_text("dave starts")
+    expect(saved.step).to_contain_text("r4 starts")
     across_an_offload(saved)
 
 

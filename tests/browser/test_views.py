@@ -158,7 +158,7 @@ def test_a_large_log_with_hostile_names(lab):
     assert view.totals("gpu")["free"] == 131072
     view.press("End")
     expect(view.event).to_contain_text("Attention for")
-    view.press("Shift+Enter")  # still the notebook's: it runs this cell again, and selects the next
+    view.press("Control+Enter")  # still the notebook's: it runs this cell again
     expect(lab.cell(0).locator(".jp-InputPrompt")).to_have_text("[2]:")
     lab.run(1)
     view.root.scroll_into_view_if_needed()

@@ -3,7 +3,8 @@ import { h, put, button, clamp, empty, icon, memo } from "./dom.js";
 import { storeFor } from "./store.js";
 import { rankCount, treeOnly } from "./focus.js";
 import { connect } from "./link.js";
-import { controls, listenForKeys } from "./controls.js";
+import { controls } from "./controls.js";
+import { listenForKeys } from "./keys.js";
 import { findingsBar } from "./findings.js";
 import { inspector } from "./inspector.js";
 import { promptBar } from "./prompt.js";
@@ -79,9 +80,7 @@ function fit(panes) {
 /** Draw the debugger, with all panes or those named; if `bare`, only panes. Returns what takes it down. */
 function mount(host, store, { names, bare, withControls = true }) {
   const panes = (names ?? Object.keys(PANES)).map((name) => framed(store, name, names?.length === 1));
-  const above = [withControls && controls(store), !bare && findingsBar(store, Boolean(names))].filter(
-    Boolean,
-  );
+  const above = [withControls && controls(store), !bare && findingsBar(store)].filter(Boolean);
   const below = bare ? [] : [inspector(store), promptBar(store)];
   const elements = (parts) => parts.map((part) => part.element);
   const root = h(

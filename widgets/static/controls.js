@@ -1,8 +1,9 @@
-// Moving the cursor, by button and key, and the sentences that say where it is.
+// The commands that move the cursor, their buttons, and the sentences that say where it is.
 import { h, button, icon, memo, number, put } from "./dom.js";
 import { rankCount } from "./focus.js";
 
 const INFERRED = "Worked out from the scheduler's output, and not seen to happen.";
+const UNLOADED = "Waiting for the kernel. If this notebook was opened without one, run the cell again.";
 const PAUSES = { event: 700, step: 900 };
 const PLAY = "M3 1l8 5-8 5z";
 const PAUSE = "M2 1h3v10H2zM7 1h3v10H7z";
@@ -24,9 +25,8 @@ async function step(store, direction, grain) {
     );
     return false;
   }
-  store.stepping = true;
-  const { notice } = await store.link.ask({ do: "step" });
-  store.stepping = false;
+  const { notice } = await (store.stepping = store.link.ask({ do: "step" }));
+  store.stepping = null;
   if (notice || store.status.total === total) return false;
   if (grain === "event") {
     store.moveTo(total - 1);
@@ -38,6 +38,7 @@ async function step(store, direction, grain) {
 async function play(store) {
   const run = (store.playing = store.playing ? null : {});
   store.redraw();
+  await store.stepping; // a step that was asked for just before must not end the play
   const { grain } = store;
   while (run && store.playing === run && store.listeners.size && (await step(store, 1, grain))) {
     await new Promise((resolve) => setTimeout(resolve, PAUSES[grain]));
@@ -46,13 +47,13 @@ async function play(store) {
   store.redraw();
 }
 
-function commands(store) {
+export function commands(store) {
   const resume = (direction) => () => store.link?.ask({ do: direction });
   const turn = (by) => {
     const { length } = store.status.findings;
     const from = store.selection.finding ?? (by > 0 ? -1 : 0);
     if (length) store.showFinding((from + by + length) % length);
-    else store.say("There are no findings.");
+    else store.say(`There is no finding to go to (${store.status.headline}).`);
   };
   const manual = (move) => () => {
     store.playing = null;
@@ -72,52 +73,6 @@ function commands(store) {
     "previous-finding": manual(() => turn(-1)),
     clear: () => store.select({}),
   };
-}
-
-const KEYS = {
-  Home: "start",
-  "Shift+ArrowLeft": "step-back",
-  ArrowLeft: "event-back",
-  " ": "play",
-  ArrowRight: "event-forward",
-  "Shift+ArrowRight": "step-forward",
-  End: "end",
-  r: "reverse",
-  c: "forward",
-  n: "next-finding",
-  p: "previous-finding",
-  Escape: "clear",
-};
-const TOOLS = {
-  "/": ".kv-search input",
-  "?": "[data-do=help]",
-  y: "[data-do=copy]",
-  f: "[data-do=screen]",
-  Escape: ".kv-sheet:not([hidden]) [data-do=close]",
-};
-
-const forNotebook = (event) =>
-  event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter");
-
-// JupyterLab must not take plain keys typed here for its own, or "d d" would delete the cell. Saving and
-// running must still work, so the attribute that stops it is set key by key, before JupyterLab looks.
-globalThis.kvscopeKeys ??= (event) =>
-  event.target.closest?.(".kvscope")?.toggleAttribute("data-lm-suppress-shortcuts", !forNotebook(event));
-window.addEventListener("keydown", globalThis.kvscopeKeys, true);
-
-export function listenForKeys(root, store) {
-  const run = commands(store);
-  root.addEventListener("keydown", (event) => {
-    if (forNotebook(event)) return;
-    event.stopPropagation();
-    const typing = event.target.matches("input:not([type=range]), select");
-    const name = KEYS[(event.shiftKey ? "Shift+" : "") + event.key];
-    const tool = event.key in TOOLS && root.querySelector(TOOLS[event.key]);
-    if (typing || !(name || tool) || (event.key === " " && event.target.matches("button, summary"))) return;
-    event.preventDefault();
-    if (tool) tool[tool.matches("input") ? "select" : "click"]();
-    else run[name]();
-  });
 }
 
 /** Where the events come from, in a word and in a sentence. */
@@ -214,11 +169,12 @@ export function controls(store) {
     else sayStep(`Step ${frame.step}${rank}`, store.summaries.get(`${frame.step}/${frame.rank}`) ?? "");
     stepLine.classList.toggle("kv-lead", store.grain === "step");
     eventLine.classList.toggle("kv-lead", store.grain === "event" || !stepped);
-    eventLine.classList.toggle("kv-notice", Boolean(store.notice));
+    eventLine.classList.toggle("kv-told", Boolean(store.notice));
+    eventLine.classList.toggle("kv-notice", Boolean(store.notice && store.failed));
     if (store.wanted !== undefined)
       sayEvent("Note", `Fetching event ${number(store.wanted)} from the kernel…`);
     else if (store.notice) sayEvent("Note", store.notice);
-    else if (!frame) sayEvent("", store.loaded ? "Nothing has been recorded yet." : "Loading…");
+    else if (!frame) sayEvent("", store.loaded ? "Nothing has been recorded yet." : UNLOADED);
     else sayEvent(frame.op, frame.say, frame.at, frame.inferred);
   }
   return { element, draw };

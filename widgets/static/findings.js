@@ -1,13 +1,14 @@
-// The checks' findings, and what they could not see. A click moves every pane to the place.
-import { h, put, memo, plural, reveal } from "./dom.js";
+// The verdict, the findings, and what the checks could not see. A click moves every pane to a finding.
+import { h, put, memo, number, plural, reveal } from "./dom.js";
 import { toolbar } from "./toolbar.js";
 
-/** A `brief` bar says nothing of the checks unless they found something. */
-export function findingsBar(store, brief) {
+const SIGNS = { clean: "✓", findings: "✗", incomplete: "⚠", failed: "⚠", checking: "…", unstarted: "○" };
+
+export function findingsBar(store) {
   const list = h("div", { class: "kv-finding-list" });
-  const verdict = h("summary");
+  const summary = h("summary");
   const unseen = h("ul");
-  const details = h("details", null, verdict, unseen);
+  const details = h("details", null, summary, unseen);
   const element = h(
     "div",
     { class: "kv-findings" },
@@ -26,9 +27,9 @@ export function findingsBar(store, brief) {
       h("code", null, at),
     );
 
-  function row({ kind, headline, sites, details }, number) {
-    const open = store.selection.finding === number;
-    const go = () => (open ? store.select({}) : store.showFinding(number));
+  function row({ kind, headline, sites, details }, place) {
+    const open = store.selection.finding === place;
+    const go = () => (open ? store.select({}) : store.showFinding(place));
     return h(
       "div",
       { class: ["kv-finding", open && "kv-open"], "data-kind": kind },
@@ -47,30 +48,37 @@ export function findingsBar(store, brief) {
   }
 
   const show = memo(() => {
-    const { findings, found = 0, ignored, notObserved, notes = [], checking, caveat } = store.status;
+    const { verdict, headline, unstarted, findings, found, gaps, notObserved, caveat } = store.status;
+    const calm = unstarted && verdict === "incomplete";
+    const tone = calm ? "unstarted" : verdict;
+    element.dataset.verdict = tone;
     put(
       list,
-      notes.map((note) => h("p", { class: "kv-note" }, `Note: ${note}.`)),
+      !calm && gaps.map((gap) => h("p", { class: "kv-gap" }, gap)),
       caveat && h("p", { class: "kv-caveat", tip: caveat }, caveat),
       findings.map(row),
     );
     reveal(list, list.querySelector(".kv-open"));
-    const parts = [
-      checking || (found ? plural(found, "finding") : "No findings"),
-      found > findings.length && `the first ${findings.length} are listed`,
-      ignored && `${ignored} ignored`,
-      notObserved.length && `${plural(notObserved.length, "thing")} could not be checked`,
+    const asides = [
+      found > findings.length && `the first ${number(findings.length)} are listed`,
+      notObserved.length && `${plural(notObserved.length, "thing")} not observed`,
     ];
-    put(verdict, parts.filter(Boolean).join("; "));
+    put(
+      summary,
+      `${SIGNS[tone]} `,
+      calm && "The engine has not run yet. ",
+      h("span", { class: "kv-headline" }, headline),
+      asides.filter(Boolean).map((aside) => h("i", null, ` · ${aside}`)),
+    );
     put(
       unseen,
       notObserved.map((sentence) => h("li", null, sentence)),
     );
     details.classList.toggle("kv-plain", !notObserved.length);
-    details.hidden = !store.loaded || (brief && !found);
+    details.hidden = !store.loaded;
   });
-  const describe = memo(({ findings, found, ignored, notObserved, notes, checking, caveat }, open, loaded) =>
-    show(JSON.stringify([findings, found, ignored, notObserved, notes, checking, caveat]), open, loaded),
+  const describe = memo(({ headline, unstarted, findings, gaps, notObserved, caveat }, open, loaded) =>
+    show(JSON.stringify([headline, unstarted, findings, gaps, notObserved, caveat]), open, loaded),
   );
   return { element, draw: () => describe(store.status, store.selection.finding, store.loaded) };
 }

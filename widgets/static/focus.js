@@ -1,6 +1,6 @@
 // Looking up what the selection and the last move point at, in the rows at the cursor.
 
-/** The selection with its gaps filled: a token's block and offset, or a slot's request and position. */
+/** The selection with its gaps filled: the block and offset of a token or a node. */
 export function focusOf(store) {
   const focus = { ...store.selection };
   const pools = store.table("pools");
@@ -11,13 +11,17 @@ export function focusOf(store) {
   if (focus.block === undefined && copy) [focus.pool, focus.block] = copy;
   if (focus.block === undefined && focus.position !== undefined) Object.assign(focus, locate(store, focus));
   const row = focus.block === undefined ? undefined : store.table(`blocks/${focus.pool}`).get(focus.block);
-  if (row && focus.offset !== undefined && focus.offset < row.filled && focus.position === undefined) {
-    const reader = row.holders.find((name) => store.table("requests").has(name));
-    if ((reader ?? row.request) != null)
-      focus.owner = { request: reader ?? row.request, position: row.start + focus.offset };
-  }
-  if (focus.position !== undefined) focus.owner = { request: focus.request, position: focus.position };
   return { ...focus, row, blockSize: pools.get(focus.pool)?.blockSize };
+}
+
+/** Whom to ask where the selected KV is from: its request if that is using the slot, and else the slot. */
+export function lineageOf(store, { request, position, pool, block, offset, finding }) {
+  const slot = offset === undefined || block === undefined ? undefined : { pool, block, offset };
+  if (position === undefined) return slot;
+  const tables = store.table("requests").get(request)?.tables ?? [];
+  const mapped = tables.some(([name, table]) => name === pool && table.includes(block));
+  const blamed = store.status.findings[finding]?.index === store.cursor;
+  return mapped || blamed || !slot ? { request, position } : slot;
 }
 
 function locate(store, { request, position }) {

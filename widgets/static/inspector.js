@@ -1,6 +1,6 @@
 // What is selected, and the questions that the kernel can answer about it.
 import { h, put, button, memo, number, plural, visible } from "./dom.js";
-import { describeBlock, focusOf } from "./focus.js";
+import { describeBlock, focusOf, lineageOf } from "./focus.js";
 import { nodeName, questions } from "./python.js";
 
 function describeRequest(name, request) {
@@ -23,19 +23,30 @@ export function inspector(store) {
   const answer = h("div", { class: "kv-answer" });
   const watches = h("div", { class: "kv-watches" });
   const element = h("div", { class: "kv-inspector" }, subject, answer, watches);
+  let shown; // the kernel's answer, and the event that it was asked at
 
   const line = ([text, index]) =>
     index === null ? h("p", null, text) : button(text, `Go to event ${index}`, () => store.moveTo(index));
 
-  async function ask(message) {
-    const { selection } = store;
-    store.asked = message.do;
+  /** An answer holds at one event. It stays only while the cursor is there, or follows its lines. */
+  async function ask(question, about) {
+    const mine = (shown = { at: store.cursor, lines: [] });
+    store.asked = question;
     put(answer, line(["Asking the kernel…", null]));
-    const { lines = [] } = await store.link.ask({ ...message, at: store.cursor });
-    if (JSON.stringify(selection) === JSON.stringify(store.selection)) put(answer, lines.map(line));
+    const { lines = [] } = await store.link.ask({ do: question, about, at: mine.at });
+    if (shown !== mine) return;
+    mine.lines = lines;
+    put(answer, lines.map(line));
+    answer.firstChild?.append(h("i", null, ` (as of event ${number(mine.at)})`));
+  }
+
+  function clear() {
+    shown = undefined;
+    put(answer);
   }
 
   function history(node) {
+    shown = undefined;
     const lines = store.frames.flatMap((frame, i) =>
       frame.node === node ? [[`event ${number(store.first + i)}: ${frame.say}`, store.first + i]] : [],
     );
@@ -64,8 +75,8 @@ export function inspector(store) {
     const watch = block === undefined ? { request } : { pool, block };
     const askable = block !== undefined || request !== undefined;
     const buttons = [
-      ...questions(focus, store.cursor).map(({ label, code, message }) =>
-        button(label, code.replace(/, at=\d+\)$/, ")"), () => ask(message), message.do.replace("_", "-")),
+      ...questions(store).map(({ name, label, about, call }) =>
+        button(label, `${call})`, () => ask(name, about), name.replace("_", "-")),
       ),
       button(
         block === undefined ? "Watch request" : "Watch block",
@@ -101,7 +112,8 @@ export function inspector(store) {
     );
   }
 
-  const drawWatches = memo((...points) => {
+  const drawWatches = memo((listed) => {
+    const points = JSON.parse(listed);
     const resume = (direction) => () => store.link.ask({ do: direction });
     put(
       watches,
@@ -109,22 +121,24 @@ export function inspector(store) {
         button("◀ Reverse", "Back to the previous breakpoint (R)", resume("reverse"), "reverse"),
         button("Continue ▶", "On to the next breakpoint (C)", resume("forward"), "forward"),
         h("span", { class: "kv-muted" }, "Breakpoints:"),
-        points.map((text, number) =>
+        points.map(([number, text]) =>
           button(`${text} ✕`, "Remove it", () => store.link.ask({ do: "unwatch", number }), "unwatch"),
         ),
       ],
     );
   });
 
-  const forget = memo(() => put(answer));
+  const forget = memo(clear);
   const describe = memo(() => drawSubject(focusOf(store)));
 
   function draw() {
     const focus = focusOf(store);
     forget(JSON.stringify(store.selection));
+    if (shown && shown.at !== store.cursor && !shown.lines.some(([, index]) => index === store.cursor))
+      clear();
     const rows = [store.table("requests").get(focus.request), store.table("nodes").get(focus.node)];
-    describe(JSON.stringify(focus), ...rows, store.link);
-    drawWatches(...(store.link ? store.status.breakpoints : []));
+    describe(JSON.stringify([focus, lineageOf(store, focus)]), ...rows, store.link);
+    drawWatches(JSON.stringify(store.link ? store.status.breakpoints : []));
   }
   return { element, draw };
 }

@@ -1,40 +1,40 @@
 // The line to the kernel, through the debugger's widget model.
 import { overview } from "./overview.js";
 
-const SHARED = ["cursor", "selection"];
-const FED = ["_window", "_tail", "_status"];
+const PARTS = ["_window", "_tail", "_status", "cursor", "selection"];
 const PATIENCE = 4000;
+const GREETING = 300;
 
 export function connect(store, model) {
   const replies = new Map();
-  const dirty = new Set();
-  let [pulling, unsent, asked] = [false, {}, 0];
+  let [unsent, asked] = [{}, 0];
+  let [fed, gone, moving] = [null, false, false];
   let [saveTimer, surveyed] = [];
 
-  const read = (names) => Object.fromEntries(names.map((name) => [name, model.get(name)]));
-
-  function pull() {
-    if (!pulling) return;
-    pulling = false;
+  /** What the view shows comes in messages, and never as the model's state, which a notebook may store. */
+  function take(changed) {
+    const first = !fed;
+    if (gone || (first && !PARTS.every((name) => name in changed))) return;
+    const { cursor, selection, ...parts } = changed;
+    fed = { ...fed, ...parts };
+    store.link = link;
     // No cell may end after a source that runs in the background, or after checks that do.
-    if (store.status.grew || store.status.checking) saveSoon();
-    store.receive(read([...FED, ...dirty]));
-    dirty.clear();
+    if (fed._status.grew || fed._status.verdict === "checking") saveSoon();
+    // A move that the kernel has yet to hear of is newer than this.
+    const received = store.receive({
+      ...fed,
+      cursor: "cursor" in unsent ? undefined : cursor,
+      selection: "selection" in unsent ? undefined : selection,
+    });
+    if (first) received.then(survey);
   }
 
-  for (const name of [...FED, ...SHARED]) {
-    model.on(`change:${name}`, () => {
-      if (name in unsent) return; // our own change, or an echo of an older one
-      if (SHARED.includes(name)) dirty.add(name);
-      pulling = true;
-      queueMicrotask(pull); // one message changes several at once
-    });
-  }
+  model.on("change:cursor", () => fed && !moving && take({ cursor: model.get("cursor") }));
 
   model.on("msg:custom", (reply, buffers) => {
+    if (reply.changed) return take(reply.changed);
     if (buffers?.length) store.overview = overview(reply, buffers);
-    pull();
-    store.after(() => replies.get(reply.id)?.(reply));
+    return store.after(() => replies.get(reply.id)?.(reply));
   });
 
   async function request(message) {
@@ -49,7 +49,7 @@ export function connect(store, model) {
   function saveSoon() {
     clearTimeout(saveTimer);
     const timer = (saveTimer = setTimeout(async () => {
-      const wanted = () => store.link && timer === saveTimer;
+      const wanted = () => !gone && timer === saveTimer;
       while (wanted() && !store.whole && (await request({ do: "prepare" })).more);
       if (!wanted()) return;
       model.send({ do: "save" });
@@ -70,18 +70,26 @@ export function connect(store, model) {
   }
 
   function flush() {
-    for (const [name, value] of Object.entries(unsent)) model.set(name, value);
+    const { cursor, selection } = unsent;
     unsent = {};
-    if (store.link) model.save_changes();
+    if (gone) return;
+    if (cursor !== undefined) {
+      moving = true;
+      model.set("cursor", cursor);
+      model.save_changes();
+      moving = false;
+    }
+    if (selection) model.send({ do: "select", selection });
   }
 
   function disconnect() {
-    Object.assign(store, { link: null, overview: undefined });
+    gone = true;
+    if (store.link === link) Object.assign(store, { link: null, overview: undefined });
     for (const resolve of replies.values()) resolve({});
     store.redraw();
   }
 
-  store.link = {
+  const link = {
     /** Tell the kernel of a move: at once if `urgent`, but not of each one in a fast scrub. */
     share(values, urgent) {
       if (urgent)
@@ -102,12 +110,17 @@ export function connect(store, model) {
       const reply = await request(message);
       clearTimeout(slow);
       saveSoon();
-      store.say(reply.notice ?? "");
+      store.say(reply.notice ?? "", reply.failed);
       return reply;
     },
   };
 
-  model.on("comm_live_update", disconnect); // the kernel has restarted or gone
-  store.receive(read([...FED, ...SHARED])).then(survey);
+  // The model reports a restart that was asked for. Only JupyterLab's kernel reports a shutdown or a crash.
+  model.on("comm_live_update", disconnect);
+  const kernel = model.widget_manager?.kernel;
+  kernel?.disposed?.connect(disconnect);
+  kernel?.statusChanged?.connect((_, status) => /dead|restarting/.test(status) && disconnect());
+  // The kernel sends everything as it opens the line. A page that was loaded later has to ask.
+  setTimeout(() => fed || gone || model.send({ do: "hello" }), GREETING);
   return disconnect;
 }

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 export function promptBar(store) {
   const text = h("input", {
     type: "text",
-    required: "",
+    name: "prompt",
     placeholder: "Type a prompt for the live engine",
     "aria-label": "Prompt",
   });
@@ -13,14 +13,15 @@ export function promptBar(store) {
 
   async function submit(event) {
     event.preventDefault();
-    const { notice } = await store.link.ask({
-      do: "submit",
-      prompt: text.value,
-      maxTokens: limit.valueAsNumber,
-    });
+    const prompt = text.value;
+    if (!prompt) return;
+    text.value = ""; // at once, so that a double click finds nothing to submit
+    const { notice } = await store.link.ask({ do: "submit", prompt, maxTokens: limit.valueAsNumber });
     error.textContent = notice ?? "";
-    if (notice) return;
-    text.value = "";
+    if (notice) {
+      text.value ||= prompt;
+      return;
+    }
     store.say("Submitted. Step forward to run it.");
     element.closest(".kvscope").focus({ preventScroll: true });
   }

@@ -1,5 +1,5 @@
 // Python that comes back to what the view shows.
-import { focusOf } from "./focus.js";
+import { focusOf, lineageOf } from "./focus.js";
 
 /** Text stays one quoted line, whatever it holds: IPython splits a cell at more kinds of break than JSON does. */
 function literal(value) {
@@ -12,15 +12,19 @@ function literal(value) {
 export const nodeName = (key) => String(key).replace(/^(-?\d{16,20})n$/, "$1");
 const nodeLiteral = (key) => (nodeName(key) === String(key) ? literal(key) : nodeName(key));
 
-/** The questions that can be asked of a selection: for the kernel, and as code. */
-export function questions({ owner, pool, block, request }, at) {
-  const question = (name, label, fields) => ({
-    label,
-    message: { do: name, ...fields, at },
-    code: `trace.${name}(${Object.values(fields).map(literal).join(", ")}, at=${at})`,
-  });
+/** The questions that can be asked of a selection: for the kernel, and as a call that is left open. */
+export function questions(store) {
+  const focus = focusOf(store);
+  const { pool, block, request } = focus;
+  const question = (name, label, about) => {
+    const given = Object.entries(about).map(
+      ([key, value]) => ("offset" in about ? `${key}=` : "") + literal(value),
+    );
+    return { name, label, about, call: `trace.${name}(${given.join(", ")}` };
+  };
+  const lineage = lineageOf(store, focus);
   return [
-    owner && question("why", "Where is this KV from?", owner),
+    lineage && question("why", "Where is this KV from?", lineage),
     block !== undefined && question("holders", "Who holds it?", { pool, block }),
     request !== undefined && question("why_miss", "Why not a longer hit?", { request }),
   ].filter(Boolean);
@@ -31,9 +35,9 @@ export function asPython(store) {
   const fields = Object.entries(selection).map(
     ([name, value]) => `${literal(name)}: ${name === "node" ? nodeLiteral(value) : literal(value)}`,
   );
-  const possible = questions(focusOf(store), cursor);
-  const question = possible.find(({ message }) => message.do === store.asked) ?? possible[0];
-  let ask = question?.code ?? `trace[${cursor}]`;
+  const possible = questions(store);
+  const question = possible.find(({ name }) => name === store.asked) ?? possible[0];
+  let ask = question ? `${question.call}, at=${cursor})` : `trace[${cursor}]`;
   if (selection.finding !== undefined && !store.asked) ask = `trace.findings[${selection.finding}]`;
   else if (selection.node !== undefined && !store.asked)
     ask = `[(i, e) for i, e in trace.events("store", "evict") if e.node == ${nodeLiteral(selection.node)}]`;

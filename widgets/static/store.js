@@ -9,10 +9,11 @@ function unpack(text) {
 }
 
 class Store {
-  status = { total: 0, findings: [], notObserved: [], breakpoints: [] };
+  status = { total: 0, findings: [], gaps: [], notObserved: [], breakpoints: [] };
   selection = {};
   grain = "step"; // whether the last move was by "event" or by "step", which sets what is highlighted
   notice = "";
+  failed = false; // whether the notice tells of an error
   link = null; // to the kernel, if there is one
   loaded = false;
   stepped = false; // whether the log has steps
@@ -86,7 +87,9 @@ class Store {
 
   /** Run `task` once all that has been received is in place. */
   after(task) {
-    this.#queue = this.#queue.then(task).catch((error) => this.say(`The view could not load: ${error}`));
+    this.#queue = this.#queue
+      .then(task)
+      .catch((error) => this.say(`The view could not load: ${error}`, true));
     return this.#queue;
   }
 
@@ -99,7 +102,7 @@ class Store {
     if (this.wanted !== undefined && !this.link) {
       this.#seek(index);
       this.wanted = undefined;
-      this.notice = "That is outside the saved range. Run the cell again to see all events.";
+      this.say("That is outside the saved range. Run the cell again to see all events.");
     }
     // A busy kernel may hear this much later, when the end is elsewhere.
     this.link?.share({ cursor: this.#atEnd ? -1 : index }, this.wanted !== undefined);
@@ -118,8 +121,8 @@ class Store {
     this.select(selection);
   }
 
-  say(notice) {
-    this.notice = notice;
+  say(notice, failed = false) {
+    Object.assign(this, { notice, failed });
     this.redraw();
   }
 

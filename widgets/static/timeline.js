@@ -216,7 +216,9 @@ export function timelinePane(store, tools) {
         ),
       ]);
     });
-    if (store.status.findings[focus.finding]?.kind === "race" && picked.length > 1) {
+    // In a trace that was cut, a race may have outlived its accesses.
+    const racing = picked.slice(0, 2).filter((index) => ACCESSES.has(store.frame(index).op));
+    if (store.status.findings[focus.finding]?.kind === "race" && racing.length === 2) {
       arrows.push(
         arrow(point(picked[0] - store.first), point(picked[1] - store.first), "missing", "missing wait"),
       );
