@@ -25,8 +25,12 @@ def wrap(
     before: Callable[..., Any] | None,
     after: Callable[..., object] | None,
     overseer: Overseer,
+    counts: Callable[..., bool] = lambda error, *args: True,
 ) -> Callable[[], None]:
-    """Put hooks around a method of an instance or a class. Returns what takes them off again."""
+    """Put hooks around a method of an instance or a class. Returns what takes them off again.
+
+    `counts(error, *args)` says whether the overseer is to hear of an error that the method raises.
+    """
     original = getattr(owner, method, None)
     if not callable(original):
         kind = owner if isinstance(owner, type) else type(owner)
@@ -47,7 +51,8 @@ def wrap(
             run = MethodType(getattr(type(owner), method), owner) if inherited else original
             result = run(*args, **kwargs)
         except BaseException as error:
-            if _wrappers_passed(error, overseer) == 1:
+            reporter = overseer if counts(error, *args) else None
+            if reporter is not None and _reporters_passed(error, overseer) == 1:
                 overseer.engine_raised(error)
             raise
         if after and not overseer.stopped:
@@ -66,7 +71,7 @@ def wrap(
     return unhook
 
 
-def _wrappers_passed(error: BaseException, overseer: Overseer) -> int:
+def _reporters_passed(error: BaseException, overseer: Overseer) -> int:
     """Read from its traceback: a later exception may get its `id`, and to keep it would keep its frames."""
     frames = (frame for frame, _ in walk_tb(error.__traceback__) if frame.f_globals is globals())
-    return sum(frame.f_locals.get("overseer") is overseer for frame in frames)
+    return sum(frame.f_locals.get("reporter") is overseer for frame in frames)

@@ -15,7 +15,7 @@ ROOT = HERE.parents[1]
 HOME = ROOT / ".engines"
 
 # The first release of an engine gets an environment. The others borrow it, and come first on its path.
-RELEASES = {"vllm": ["0.36.0", "0.30.0"], "sglang": ["1.0.1"]}
+RELEASES = {"vllm": ["0.36.0", "0.30.0", "0.25.1"], "sglang": ["1.0.1"]}
 NAMES = [f"{engine}-{release}" for engine, releases in RELEASES.items() for release in releases]
 
 # No telemetry, and nothing but loopback.

@@ -1,5 +1,6 @@
 """Scenarios that drive SGLang's real caches and allocators by hand, with no scheduler."""
 
+import inspect
 import random
 from array import array
 from itertools import product
@@ -7,6 +8,8 @@ from unittest.mock import patch
 
 import sglang
 import torch
+from sglang.srt.managers import io_struct
+from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
@@ -15,6 +18,7 @@ from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.radix_cache import MediaPrefixIdentity, RadixCache, RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import publish
+from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 from sglang_setup import WORKLOAD, sample
 
@@ -138,8 +142,7 @@ def wrong_page(user):
     user.match(first)
 
 
-def ignored_salt(user):
-    user.run(list(range(48)), cache_salt="ann")
+def ignore_salt(user):
     owner = user.cache.tree_core if user.unified else user.cache
     method = "match_prefix" if user.unified else "_match_prefix_helper"
     match = getattr(owner, method)
@@ -149,7 +152,31 @@ def ignored_salt(user):
         return match(*args)
 
     setattr(owner, method, as_ann)
+
+
+def ignored_salt(user):
+    user.run(list(range(48)), cache_salt="ann")
+    ignore_salt(user)
     user.match(list(range(48)), cache_salt="bob")
+
+
+def warm(user, path, case):
+    """The tree has a prompt of ann's from before the recording."""
+    prompt = list(range(48))
+    user.run(prompt, cache_salt="ann")
+    user.attach(path)
+    node = user.match(prompt, cache_salt="ann") if case != "salt" else None
+    if case == "salt":
+        ignore_salt(user)
+        user.match(prompt, cache_salt="bob")
+    elif case == "tokens":  # another prompt is given the pages that ann has hit
+        user.run(other := [99] * 48, cache_salt="ann")
+        path_of = user.cache.path_device_indices
+        user.cache.path_device_indices = lambda _: path_of(node.last_device_node)
+        user.match(other, cache_salt="ann")
+    else:
+        user.match(prompt, cache_salt="ann")
+    return user.result()
 
 
 def freed_in_tree(user):
@@ -234,6 +261,8 @@ def scenarios(folder):
                 yield name, user.result()
         for place in product(("instance", "class"), ("before", "after")):
             yield (name := "-".join((*place, kind))), patched(User(kind, 16), path(name), *place)
+        for case in "sound", "salt", "tokens":
+            yield (name := f"warm-{case}-{kind}"), warm(User(kind, 16), path(name), case)
         for number in range(3):
             user = User(kind, 16).attach(path(name := f"rank-{kind}-{number}"), key=bytes(16))
             yield name, rank(user, drifts=number == 2)
@@ -249,9 +278,15 @@ def scenarios(folder):
     except ValueError as error:
         yield "refused", {"error": str(error)}
 
+    kinds = Req, RadixKey, SamplingParams, io_struct.SessionParams
+    kinds += io_struct.TokenizedGenerateReqInput, io_struct.TokenizedEmbeddingReqInput
+    yield "fields", {kind.__name__: list(inspect.signature(kind).parameters) for kind in kinds}
+
     recordings = []
     install(lambda: recordings.append(Recording(path(f"installed-{len(recordings)}"))) or recordings[-1])
     RadixCache.create_simulated()
     result = workload(User("rust", 16))
     recordings[0].close()
     yield "installed-0", {**result, "recordings": len(recordings)}
+    with patch("kvscope.adapters.sglang.refusal", lambda cache: 'it is "odd"'):
+        yield "installed-1", workload(User("rust", 16))

@@ -19,8 +19,14 @@ from kvscope.adapters.plugins import VARIABLE
 
 if __name__ == "__main__":
     folder, results, asked = Path(sys.argv[1]), {}, {VARIABLE: os.environ.pop(VARIABLE)}
+    (lock := folder / "lock").touch()
+    order = json.loads(asked[VARIABLE]) | {
+        "path": str(folder / "server-interrupted.kvtrace"),
+        "lock": str(lock),
+    }
+    plugged = {"stages": asked, "server-interrupted": {VARIABLE: json.dumps(order)}}
     for name, (turns, options) in sglang_servers.SERVERS.items():
-        with patch.dict(os.environ, asked if name == "stages" else {}):
+        with patch.dict(os.environ, plugged.get(name, {})):
             results.update(sglang_servers.serve(folder, name, turns, **options))
     results.update(sglang_caches.scenarios(folder))  # last: a server must not inherit the settings it makes
     (folder / "results.json").write_text(json.dumps(results))

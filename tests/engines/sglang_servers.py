@@ -8,17 +8,19 @@ import random
 from array import array
 from collections import deque
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import MagicMock
 
 import psutil
 import sglang.srt.models.registry  # noqa: F401 (slow to import, so do it once, before the forks)
 import sglang_plants as plants
 import torch
+from safetensors.torch import save_file
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.mem_cache.pool_host import common, mha
 from sglang.srt.plugins import GENERAL_PLUGINS_GROUP, load_plugins_by_group
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang_setup import WORKLOAD, sample
@@ -84,6 +86,43 @@ def sessions():
             yield [generate(f"{name}-{turn}", range(37), 5, session_params=params)]
             yield None
         yield from ([io_struct.CloseSessionReqInput(session_id=name)], None)
+
+
+def lone():
+    yield from ([generate("r0", range(100), 2)], None)
+    yield from [[]] * 9  # long enough to fall asleep
+
+
+def inputs(field):
+    yield from ([generate("a", range(50), 2)], None, [generate(f"b+{field}", range(50), 2)], None)
+
+
+def own_inputs():
+    """Requests with inputs besides tokens, which SGLang itself keeps apart."""
+    for n, field in enumerate(["positional_embed_overrides"] * 2 + ["bidir_prefix_len"] * 2):
+        yield from ([generate(f"r{n}", range(50), 1, **{field: plants.INPUTS[field]})], None)
+    yield from ([generate("plain", range(50), 2)], None)
+
+
+def salted(*salts):
+    for n, salt in enumerate(salts):
+        yield from ([generate(f"r{n}", range(50), 2, cache_salt=salt)], None)
+
+
+def new_weights(flush):
+    yield from ([generate("a", range(50), 2)], None)
+    yield [io_struct.BeginWeightUpdateReqInput(), io_struct.EndWeightUpdateReqInput()]
+    yield from ([io_struct.FlushCacheReqInput()] * flush, [generate("b", range(50), 2)], None)
+
+
+def reloaded(flush):
+    yield from ([generate("a", range(50), 2)], None)
+    path = get_model().model_path
+    save_file({"model.norm.weight": torch.ones(32)}, f"{path}/model.safetensors")
+    yield [
+        io_struct.UpdateWeightFromDiskReqInput(model_path=path, load_format="safetensors", flush_cache=flush)
+    ]
+    yield from ([generate("b", range(50), 2)], None)
 
 
 def copy_with_torch():
@@ -223,6 +262,22 @@ SERVERS = {
     "server-wrong-load": (shuffled, {"plant": plants.wrong_load, **SMALL, **HICACHE}),
     "server-ignored-identity": (workload, {"plant": plants.ignored_identity}),
     "server-kept-lock": (workload, {"plant": plants.kept_lock}),
+    "server-crash": (lone, {"plant": plants.crash}),
+    "server-crash-outside": (brief, {"plant": plants.crash_outside_a_batch}),
+    "server-killed": (lone, {"plant": plants.killed}),
+    "server-interrupted": (lone, {"plant": plants.interrupted, "attach_at": None}),
+    "server-draft": (lone, {"plant": plants.draft_model}),
+    **{
+        f"server-{field}": (partial(inputs, field), {"plant": plants.shared_across_inputs})
+        for field in plants.INPUTS
+    },
+    "server-own-inputs": (own_inputs, {}),
+    "server-warm": (partial(salted, "ann", "ann", "ann"), {"attach_at": 2}),
+    "server-warm-salt": (partial(salted, None, "bob"), {"attach_at": 2, "plant": plants.ignored_identity}),
+    "server-weights-sent": (partial(new_weights, False), {}),
+    "server-weights-sent-flushed": (partial(new_weights, True), {}),
+    "server-weights-read": (partial(reloaded, False), {}),
+    "server-weights-read-flushed": (partial(reloaded, True), {}),
     "stages-drift": (brief, {"pp_size": 2, "plant": plants.drift}),
     "stages": (brief, {"pp_size": 2, "attach_at": None, **SMALL, **HICACHE}),
     "shards": (brief, {"tp_size": 2, **SMALL}),

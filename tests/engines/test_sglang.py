@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+import request_fields
 from environments import ROOT, installed, run
 
 import kvscope
@@ -18,6 +19,15 @@ SHUFFLED = [f"shuffled-{cache}-{seed}" for cache in CACHES for seed in range(4)]
 SOUND = ["server", "server-tokens", "server-retracts", "server-late", "server-cache-only", "server-no-reuse"]
 SOUND += ["server-write-through", "server-write-back", "server-storage", "server-window", "server-sessions"]
 SOUND += ["server-unseen-decode", "server-slow-copies"]
+GAPS = {
+    "server-storage": "the storage backend",
+    "server-window": "the sliding-window pool",
+    "server-unseen-decode": "speculative batches",
+    "server-draft": "the draft model's KV",
+    "server-weights-sent": "the model's weights changed",
+    "server-weights-read": "the model's weights changed",
+    "installed-1": "kvscope could not attach",
+}
 PLANTED = {
     "server-wrong-hit": ["foreign-read"],
     "server-wrong-load": ["foreign-read"],
@@ -35,6 +45,9 @@ class Runs(dict):
 
     def trace(self, name):
         return kvscope.load(self.folder / f"{name}.kvtrace")
+
+    def check(self, name):
+        return self.trace(name).check()
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +148,7 @@ def test_a_wrong_hit_is_found_wherever_it_is_patched_in(runs, kind, place):
     report = runs.trace(f"{place}-{kind}").check()
     assert runs[f"{place}-{kind}"]["hits"] == [0, 48]
     assert [finding.kind for finding in report.findings] == ["foreign-read"]
-    assert ("Something wraps `match_prefix`" in str(report)) == (place == "instance-after")
+    assert ("Something wraps `match_prefix`" in str(report.gaps)) == (place == "instance-after")
 
 
 def test_another_version_is_named(runs):
@@ -180,8 +193,7 @@ def test_prompts_are_kept_only_when_asked_for(runs):
 def test_a_scheduler_is_clean(runs, name):
     trace = runs.trace(name)
     assert (runs[name]["status"], runs[name]["stopped"]) == (0, None), runs.output[-5000:]
-    assert kinds(trace) == []
-    assert lines(trace, "read")
+    assert trace.check().verdict == ("incomplete" if name in GAPS else "clean")
     assert lines(trace, "end")
     assert len(lines(trace, "finish")) == len(lines(trace, "request"))
 
@@ -209,8 +221,6 @@ def test_the_scenarios_reach_what_they_are_for(runs):
     assert lines(runs.trace("server-retracts"), "preempt")
     assert lines(runs.trace("server-late"), "adopt")
     assert any(line.pool == "host" for line in lines(runs.trace("server-storage"), "adopt"))
-    assert "sliding-window" in str(runs.trace("server-window").check())
-    assert "speculative" in str(runs.trace("server-unseen-decode").check())
     for policy in "write-through", "write-back":
         trace = runs.trace(f"server-{policy}")
         assert {copy.reason for copy in lines(trace, "copy")} == {policy, "onboard"}
@@ -242,6 +252,80 @@ def test_slots_that_reach_the_host_late_give_the_same_log(runs):
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_bug_planted_in_a_scheduler_is_found(runs, name):
     assert kinds(runs.trace(name)) == PLANTED[name]
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_what_is_not_followed_is_a_gap(runs, name):
+    assert runs.check(name).headline.startswith(f"incomplete: {GAPS[name]}")
+
+
+@pytest.mark.parametrize("name", ["server-weights-sent-flushed", "server-weights-read-flushed"])
+def test_new_weights_with_a_flush_are_clean(runs, name):
+    assert runs.check(name).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("server-crash", "MemoryError"), ("server-crash-outside", "ZeroDivisionError")]
+)
+def test_a_scheduler_that_raised_is_incomplete_and_has_no_leak(runs, name, error):
+    report = runs.check(name)
+    assert report.headline.startswith(f'incomplete: the engine raised "{error}')
+    assert report.summary["errors"] == 1
+    assert "leaks" not in report.covered
+
+
+@pytest.mark.parametrize("name", ["server-killed", "server-interrupted"])
+def test_a_server_that_was_stopped_is_clean_and_has_its_last_events(runs, name):
+    assert runs[name]["status"] != 0
+    assert runs.check(name).verdict == "clean"
+    assert lines(runs.trace(name), "finish")
+
+
+@pytest.mark.parametrize(
+    ("field", "position"),
+    [
+        ("input_embeds", 0),
+        ("positional_embed_overrides", 20),
+        ("token_type_ids", 20),
+        ("multi_item_delimiter_indices", 20),
+        ("bidir_prefix_len", 0),
+        ("decision_layout", 0),
+    ],
+)
+def test_a_hit_across_inputs_that_change_kv_is_found(runs, field, position):
+    (finding,) = runs.check(f"server-{field}").findings
+    assert (finding.kind, finding.position) == ("foreign-read", position)
+
+
+def test_inputs_that_sglang_keeps_apart_are_clean(runs):
+    assert runs.check("server-own-inputs").verdict == "clean"
+    assert [bool(line.spans) for line in lines(runs.trace("server-own-inputs"), "request")] == [True] * 4 + [
+        False
+    ]
+
+
+def test_every_request_field_is_classified(runs):
+    groups = request_fields.SGLANG_KV, request_fields.SGLANG_OTHER
+    assert request_fields.unsorted(runs["fields"], *groups) == []
+
+
+@pytest.mark.parametrize("name", ["server-warm-salt", *(f"warm-salt-{kind}" for kind in KINDS)])
+def test_a_warm_page_is_checked_against_the_trees_salt(runs, name):
+    (finding,) = runs.check(name).findings
+    assert finding.kind == "foreign-read"
+    assert "cache_salt" in finding.details[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_warm_page_is_checked_against_its_first_reader(runs, kind):
+    assert kinds(runs.trace(f"warm-tokens-{kind}")) == ["foreign-read"]
+
+
+@pytest.mark.parametrize("name", ["server-warm", *(f"warm-sound-{kind}" for kind in KINDS)])
+def test_only_the_first_hit_on_a_warm_page_counts_as_unchecked(runs, name):
+    assert hits(runs.trace(name)) == [48, 48]
+    assert runs.check(name).verdict == "clean"
+    assert "unchecked hits on 48 tokens" in runs.check(name).headline
 
 
 def test_a_stage_that_drifts_is_found_before_it_crashes(runs):

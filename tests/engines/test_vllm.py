@@ -6,13 +6,14 @@ from pathlib import Path
 
 import environments
 import pytest
+import request_fields
 
 import kvscope
 from kvscope.analysis.tables import splice
 
 HERE = Path(__file__).parent
 WORKLOAD = json.loads((HERE.parent / "data/workload.json").read_text())
-NEW, OLD = "vllm-0.36.0", "vllm-0.30.0"
+NEW, OLD, OLDEST = "vllm-0.36.0", "vllm-0.30.0", "vllm-0.25.1"
 
 
 class Runs(dict):
@@ -23,11 +24,16 @@ class Runs(dict):
     def trace(self, name):
         return kvscope.load(self.folder / f"{name}.kvtrace")
 
+    def check(self, name):
+        return self.trace(name).check()
+
     def events(self, name, op):
         return [event for event in self.trace(name).log if event.op == op]
 
 
-@pytest.fixture(scope="module", params=[NEW, pytest.param(OLD, marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module", params=[NEW, *(pytest.param(one, marks=pytest.mark.full) for one in (OLD, OLDEST))]
+)
 def runs(request, tmp_path_factory, full):
     if not environments.installed(release := request.param):
         pytest.skip(f"{release} is not installed: see tests/engines/environments.py")
@@ -51,12 +57,12 @@ def first_hits(trace):
     return hits
 
 
-def assert_faithful(runs, name):
-    """No finding; and after each `schedule`, the log's tables, counts and cached blocks are vLLM's."""
+def assert_faithful(runs, name, verdict="clean"):
+    """That verdict; and after each `schedule`, the log's tables, counts and cached blocks are vLLM's."""
     trace, states = runs.trace(name), {state["events"]: state for state in runs[name]["states"]}
     report = trace.check()
     assert runs[name]["stopped"] is None
-    assert not report.findings, f"{name}: {report}"
+    assert report.verdict == verdict, f"{name}: {report}"
     assert report.summary["reads"]
     assert not [line for line in report.not_observed if line.startswith(("Skipped", "The log has no `end`"))]
     groups, tables, counts, cached = {}, {}, Counter(), Counter()
@@ -112,13 +118,22 @@ def test_every_hit_token_is_read(runs):
 def test_random_workloads_are_clean_and_equal_vllms_own_state(runs):
     seen = Counter()
     for name in (name for name in runs if name.startswith("fuzz-")):
-        assert_faithful(runs, name)
+        verdict = "incomplete" if name.startswith(("fuzz-mamba", "fuzz-external")) else "clean"
+        if runs.release == OLDEST and name.startswith("fuzz-async-hybrid"):
+            verdict = "findings"  # a real bug, as the next test says
+        assert_faithful(runs, name, verdict)
         for event in runs.trace(name).log:
             seen.update([event.op, getattr(event, "reason", None), getattr(event, "holder", None)])
     wanted = ["preempt", "rollback", "adopt", "abort", "stop", "lru", "cleared"]
     if runs.release == NEW:
         wanted += ["copy-on-write", "write-through", "onboard", "in flight"]
     assert not [what for what in wanted if not seen[what]]
+
+
+def test_0_25_1_frees_window_blocks_that_rejected_drafts_still_need(runs):
+    """It counts drafts in flight as accepted. Later releases subtract `num_in_flight_tokens`."""
+    kinds = [finding.kind for finding in runs.check("fuzz-async-hybrid-0").findings]
+    assert kinds == (["unwritten-read"] if runs.release == OLDEST else [])
 
 
 def test_the_log_has_each_requests_own_tokens(runs):
@@ -184,13 +199,90 @@ def test_loads_from_the_host_are_checked(runs):
     assert [finding.kind for finding in runs.trace("planted-early").check().findings] == ["unwritten-read"]
 
 
-def test_what_is_not_modelled_is_named(runs):
-    report = runs.trace("fuzz-external-0").check()
+def test_a_store_from_a_block_that_was_just_freed_is_checked(runs):
+    only_new(runs)
+    assert_faithful(runs, "sound-last-token")
+    (finding,) = runs.check("planted-last-token").findings
+    assert (finding.kind, finding.request, finding.position) == ("unwritten-read", "second", 31)
+    for name in (name for name in runs if name.startswith("fuzz-offload") and name.endswith("-0")):
+        assert not runs.events(name, "adopt"), name
+
+
+@pytest.mark.parametrize("place", ["core", "client", "scheduler", "freeing"])
+def test_an_engine_that_raised_is_incomplete_and_has_no_leak(runs, place):
+    report = runs.check(f"crash-{place}")
+    assert report.headline.startswith('incomplete: the engine raised "MemoryError')
+    assert report.summary["errors"] == 1
+    assert "leaks" not in report.covered
+
+
+def test_another_engines_error_is_not_recorded(runs):
+    assert not runs.events("crash-another", "error")
+
+
+@pytest.mark.parametrize(("case", "reader"), [("running", "reader-0"), ("two-readers", "reader-1")])
+def test_a_warm_block_is_checked_against_the_first_request_seen_to_use_it(runs, case, reader):
+    (finding,) = runs.check(f"warm-{case}").findings
+    assert (finding.kind, finding.request, finding.position) == ("foreign-read", reader, 0)
+    assert "salt" in finding.details[0]
+
+
+@pytest.mark.parametrize("case", ["finished", "sound"])
+def test_the_first_hit_on_a_warm_block_counts_as_unchecked(runs, case):
+    assert_faithful(runs, f"warm-{case}")
+    assert "unchecked hits on 48 tokens" in runs.check(f"warm-{case}").headline
+
+
+@pytest.mark.parametrize("case", ["model", "inplace", "removed", "request"])
+def test_new_weights_without_a_flush_are_a_gap(runs, case):
+    assert_faithful(runs, f"weights-{case}", "incomplete")
+    assert "weights changed" in runs.check(f"weights-{case}").headline
+
+
+@pytest.mark.parametrize("case", ["flushed", "emptied", "unrelated"])
+def test_weights_with_no_stale_kv_are_clean(runs, case):
+    assert_faithful(runs, f"weights-{case}")
+
+
+def test_an_adapter_loaded_again_under_a_new_id_may_be_harmless(runs):
+    (finding,) = runs.check("adapter-again").findings
+    assert finding.kind == "foreign-read"
+    assert "harmless" in str(finding)
+
+
+@pytest.mark.parametrize(("case", "position"), [("length", 20), ("mask", 16)])
+def test_inputs_that_vllm_hashes_alike_are_told_apart(runs, case, position):
+    (finding,) = runs.check(f"inputs-{case}").findings
+    assert (finding.kind, finding.request, finding.position) == ("foreign-read", "b", position)
+
+
+def test_media_added_to_a_streaming_request_are_in_its_identity(runs):
+    assert runs.check("streamed-cat").verdict == "clean"
+    assert runs["streamed-cat"]["hits"]["b"] == runs["streamed-dog"]["hits"]["b"] > 24
+    (finding,) = runs.check("streamed-dog").findings
+    assert (finding.kind, finding.request) == ("foreign-read", "b")
+
+
+def test_every_request_field_is_classified(runs):
+    assert request_fields.unsorted(runs["fields"], request_fields.VLLM_KV, request_fields.VLLM_OTHER) == []
+
+
+@pytest.mark.skipif(not environments.installed(NEW), reason=f"needs {NEW}")
+def test_a_script_that_just_exits_leaves_a_whole_recording(tmp_path):
+    output = environments.run(NEW, "vllm_script.py", record=tmp_path / "run.kvtrace")
+    assert "closed file" not in output
+    report = kvscope.load(tmp_path / "run.kvtrace").check()
+    assert ([finding.kind for finding in report.findings], report.gaps) == (["leak"], [])
+
+
+def test_a_cache_that_is_not_followed_is_a_gap(runs):
+    report = runs.check("fuzz-external-0")
     assert report.summary["adopted_blocks"]
-    assert any("Lender" in line for line in report.not_observed)
+    assert report.headline.startswith('incomplete: the connector "Lender"')
+    assert runs.check("draft-model").headline.startswith("incomplete: the draft model's KV")
     assert any("external" in event.hits for event in runs.events("fuzz-external-0", "lookup"))
     if runs.release == NEW:
-        assert any("MambaManager" in line for line in runs.trace("fuzz-mamba-0").check().not_observed)
+        assert "MambaManager" in runs.check("fuzz-mamba-0").headline
 
 
 def test_a_streaming_request_and_a_reused_id_are_clean(runs):
@@ -207,7 +299,7 @@ def test_the_last_steps_alone_are_clean(runs):
 def test_a_failing_hook_stops_the_recording_and_not_vllm(runs):
     assert "ZeroDivisionError" in runs["failing-hook"]["stopped"]
     assert runs["failing-hook"]["replies"] == runs["sample-unrecorded"]["replies"]
-    assert any("stopped early" in line for line in runs.trace("failing-hook").check().not_observed)
+    assert runs.check("failing-hook").headline.startswith("incomplete: recording stopped early")
 
 
 def test_closing_leaves_no_hook_and_nothing_grows(runs):
@@ -230,6 +322,7 @@ def test_another_version_is_named(runs):
         assert "cannot record vllm 9.9" in text
         assert "_free_blocks" in text
     assert runs["different"]["hooks"] == []
+    assert runs.check("different").headline.startswith("incomplete: kvscope could not attach")
 
 
 def shipped(release):
@@ -239,13 +332,15 @@ def shipped(release):
 def test_the_shipped_traces_show_the_bug_and_its_fix():
     (finding,) = shipped(OLD).check().findings
     assert finding.kind == "foreign-read"
-    assert "adapter_path" in finding.details[0]
-    assert not shipped(NEW).check().findings
+    assert shipped(NEW).check().verdict == "clean"
+    for text in finding.details[0], str(shipped(NEW).why_miss("bob")):  # the field that the notebook names
+        assert "adapter_path" in text
+        assert "adapter_id" not in text
     assert [first_hits(shipped(release))["bob"] for release in (OLD, NEW)] == [8, 0]
 
 
 def test_the_notebooks_script_makes_the_shipped_trace(runs):
-    made, kept = runs.trace("notebook"), shipped(runs.release)
+    made, kept = runs.trace("notebook"), shipped(NEW if runs.release == NEW else OLD)
     assert list(map(str, made.check().findings)) == list(map(str, kept.check().findings))
     assert first_hits(made) == first_hits(kept)
 
@@ -254,7 +349,7 @@ def test_the_plugin_records_only_when_asked(runs):
     assert (runs["patched-unasked"], runs["patched-asked"]) == (False, True)
     trace = runs.trace("plugin")
     assert first_hits(trace) == runs["sample"]["hits"]
-    assert not trace.check().findings
+    assert trace.check().headline == "clean: scheduler only; workers not seen"
 
 
 @pytest.mark.parametrize("name", ["sample", "plugin"])

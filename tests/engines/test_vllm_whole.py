@@ -19,9 +19,7 @@ pytestmark = [pytest.mark.full, pytest.mark.skipif(not environments.installed(NA
 
 def assert_clean(trace, hits):
     report = trace.check()
-    assert not report.findings
-    assert report.summary["reads"]
-    assert not any("stopped" in line for line in report.not_observed)
+    assert report.verdict == "clean", str(report)
     assert sum(sum(lookup.hits.values()) for _, lookup in trace.events("lookup")) == hits > 0
     assert list(trace.events("end"))
     ((_, pool),) = trace.events("pool")
@@ -34,6 +32,8 @@ def test_an_llm_is_clean_and_says_the_same(tmp_path):
     assert results["recorded"] == results["plain"]
     assert_clean(kvscope.load(tmp_path / "engine.kvtrace"), results["plain"]["hits"])
     assert "kvscope record" in results["refusal"]
+    crashed = kvscope.load(tmp_path / "crash.kvtrace").check()
+    assert (crashed.verdict, crashed.summary["errors"]) == ("incomplete", 1)
 
 
 def complete(server, port, prompt):

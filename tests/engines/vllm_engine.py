@@ -7,7 +7,9 @@ python vllm_engine.py serve ...   `vllm serve ...`
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import vllm_standins
 from vllm import SamplingParams
@@ -43,6 +45,10 @@ def attached(folder):
     except ValueError as error:
         results["refusal"] = str(error)
     llm.llm_engine.engine_core = client
+    model = client.engine_core.model_executor.driver_worker.get_model()
+    crash = patch.object(model, "forward", side_effect=MemoryError)
+    with kvscope.attach(llm, folder / "crash.kvtrace"), crash, suppress(MemoryError):
+        generate(llm, requests)
     (folder / "results.json").write_text(json.dumps(results))
 
 

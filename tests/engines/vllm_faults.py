@@ -24,11 +24,12 @@ def blind(rig, **changes):
     rig.hasher = hash_blocks
 
 
+def image(name, offset=20, length=8):
+    return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, length))]
+
+
 def pairs():
     """Two requests that differ in one thing: as vLLM hashes them, and with that left out of the hash."""
-
-    def image(name):
-        return [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(20, 8))]
 
     def mend(tokens):
         return [PROMPT[47] if token == 7 else token for token in tokens]

@@ -11,6 +11,9 @@ class Lender(KVConnectorBase_V1):
     def bind_kv_cache_manager(self, manager):
         self.pool = manager.block_pool
 
+    def bind_gpu_block_pool(self, pool):  # in 0.25.1
+        self.pool = pool
+
     def request_finished(self, request, block_ids):
         self.pool.touch([self.pool.blocks[block] for block in block_ids])
         self.pinned = (*self.pinned, *block_ids)

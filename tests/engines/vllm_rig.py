@@ -23,7 +23,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-OLD = vllm.__version__ == "0.30.0"
+OLD = vllm.__version__ != "0.36.0"
 WORKLOAD = json.loads((Path(__file__).parents[1] / "data/workload.json").read_text())
 PAGE = 4096  # bytes in a block
 

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import torch
 import vllm.plugins
+import vllm_verdicts
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
-from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm_faults import faults, host_faults, pairs, patches
 from vllm_rig import OLD, Rig, Scheduler, offloading
 from vllm_runs import FOLDER, PROMPT, RESULTS, Run, outcome
@@ -97,7 +97,8 @@ def churn(rig, chance, steps, numbers):
             rig.abort(chance.choice(list(requests)))
         if rig.scheduler.running and chance.random() < 0.1:
             stems[chance.randrange(3)] = list(chance.choice(rig.scheduler.running).all_token_ids)[:24]
-        if chance.random() < 0.01:
+        # 0.25.1 gets stuck if it is reset with drafts in flight: it then discards too many outputs.
+        if chance.random() < 0.01 and not (vllm.__version__ == "0.25.1" and rig.depth > 1 and rig.drafts):
             rig.scheduler.reset_prefix_cache(rig.scheduler.connector is None, bool(rig.jobs))
         rig.step()
 
@@ -124,6 +125,8 @@ def streaming():
 
 def layouts():
     """Tensors in each of vLLM's orders, in place of a GPU model's."""
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
     found = {}
     for order in KVCacheLayout:
         rig = Rig()
@@ -218,6 +221,7 @@ if __name__ == "__main__":
     RESULTS["patched-unasked"] = load_plugins()
     for scenario in notebook, sample, pairs, faults, patches, streaming, hooks, versions, growth:
         scenario()
+    vllm_verdicts.run()
     if not OLD:
         host_faults()
         layouts()

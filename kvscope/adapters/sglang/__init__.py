@@ -1,11 +1,14 @@
 """Recording SGLang. docs/sglang.md says what is seen, what is inferred, and what is not observed."""
 
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvscope.adapters.engines import hooking, is_a, record_new, version
+from kvscope.adapters.engines import Crashes, hooking, is_a, record_new, version
 from kvscope.adapters.recording import Recording
+from kvscope.adapters.sglang import weights
 from kvscope.adapters.sglang.batches import Batches
 from kvscope.adapters.sglang.cache import Cache, allocator_of, refusal
 from kvscope.adapters.sglang.calls import Calls
@@ -38,26 +41,45 @@ def _hook(obj: Any, tree: Any, recording: Recording) -> None:
         "scheduler": scheduled,
     }
     recording.begin("sglang", settings, TESTED)
-    if tree.supports_swa() or tree.supports_mamba():
-        recording.unobserved(
-            "Only full-attention KV was followed: no sliding-window pool or recurrent state."
-        )
+    for what in _unfollowed(tree, obj if scheduled else None):
+        recording.incomplete(f"{what} was not followed.")
 
+    crashes = Crashes(recording)
+    if scheduled:
+        # A recording may begin inside the loop, too late for a hook on it.
+        for method in "run_event_loop", "ingest_requests":
+            crashes.watch(obj, method)
     cache = Cache(tree, recording, group, batched=scheduled)
     source = Batches(obj, cache) if scheduled else Calls(cache)
+    if scheduled:
+        weights.follow(obj, recording)
     if tree.cache_controller:
         Host(cache)
     elif hasattr(tree, "init_hicache"):
         recording.hook(tree, "init_hicache", after=lambda *args, **kwargs: Host(cache))
 
     def close() -> None:
-        if not recording.stopped:
+        if crashes.seen:
+            cache.backlog.drain()  # the device may never answer again
+        elif not recording.stopped:
             cache.settle()
             if source.idle():
                 cache.end()
             cache.backlog.drain(wait=True)
 
     recording.on_close(close)
+
+
+def _unfollowed(tree: Any, scheduler: Any) -> Iterator[str]:
+    """The caches that are in use besides that of full attention."""
+    if tree.supports_swa():
+        yield "The sliding-window pool"
+    if tree.supports_mamba():
+        yield "The pool of recurrent (Mamba) state"
+    if scheduler and scheduler.draft_worker is not None and scheduler.spec_algorithm.has_draft_kv():
+        yield "The draft model's KV"
+    if scheduler and scheduler.uocr_runtime is not None:
+        yield "The KV that Unlimited-OCR copies between a document's windows"
 
 
 def install(start: Callable[[], Recording]) -> None:
@@ -70,12 +92,25 @@ def install(start: Callable[[], Recording]) -> None:
     # A scheduler's process starts in this module. No other should pay for importing it.
     if module := sys.modules.get("sglang.srt.managers.scheduler"):
         kinds.append(module.Scheduler)
-    record_new(kinds, start, attach, _wanted)
-
-
-def _wanted(obj: Any) -> bool:
     # A cache with no allocator is one that a scheduling policy keeps of waiting prompts.
-    return obj.token_to_kv_pool_allocator is not None and _followed(obj) is not None
+    record_new(kinds, start, _attach_until_stopped, lambda obj: obj.token_to_kv_pool_allocator is not None)
+
+
+def _attach_until_stopped(obj: Any, recording: Recording) -> None:
+    """Ctrl-C ends a server's schedulers wherever they are, even in a hook. That leaves no gap."""
+
+    def stop(*args: Any) -> None:
+        recording.stopped = recording.stopped or "the server was stopped"
+        signal.default_int_handler(*args)
+
+    attach(obj, recording)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if (
+        is_a(obj, "Scheduler")
+        and on_main_thread
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    ):
+        signal.signal(signal.SIGINT, stop)
 
 
 def _followed(obj: Any) -> Any:

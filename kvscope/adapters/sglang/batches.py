@@ -26,6 +26,7 @@ class Row(NamedTuple):
     start: int
     stop: int
     admitted: bool
+    namespace: dict[str, Any]  # where the tree has its hit
 
 
 class Batches:
@@ -33,7 +34,7 @@ class Batches:
         self.scheduler, self.cache, self.backlog = scheduler, cache, cache.backlog
         self.tables = Tables(cache)
         self._requests: WeakKeyDictionary[Any, Request] = WeakKeyDictionary()
-        self._planned = False
+        self._planned, self._flushed = False, 0
         for holder in LOCK, UNCLAIMED:  # a client chooses its request's name, and must not get these
             cache.recording.name(holder)
         hook, retirer = cache.recording.hook, scheduler.request_retirer
@@ -41,6 +42,7 @@ class Batches:
         hook(scheduler, "run_batch", before=self._running)
         hook(scheduler, "process_batch_result", after=self._processed)
         hook(scheduler, "on_idle", before=lambda *args, **kwargs: self.backlog.drain())
+        hook(scheduler, "maybe_sleep_on_idle", before=self._sleeping)
         hook(cache.cache, "checkpoint", before=self._checkpointing, after=self._checkpointed)
         hook(cache.cache, "on_release", before=self._releasing)
         hook(retirer, "retract", before=self._retracting)
@@ -56,8 +58,6 @@ class Batches:
         if request is None:
             request = self._requests[req] = requests.of_req(self.cache.recording.name(req.rid), req)
             self.backlog.add(self.backlog.emit, request.line())
-            if req.input_embeds is not None or req.positional_embed_overrides is not None:
-                self.cache.recording.unobserved("Embeddings given in place of tokens were not compared.")
         known, request.outputs = request.outputs, len(req.output_ids)
         if request.outputs != known:
             self.backlog.add(self._tokens, request, known - request.outputs, list(req.output_ids[known:]))
@@ -65,6 +65,13 @@ class Batches:
 
     def _slots(self, req: Any, start: int, stop: int) -> torch.Tensor:
         return self.scheduler.req_to_token_pool.req_to_token[req.kv.req_pool_idx, start:stop]
+
+    def _sleeping(self) -> None:
+        """An idle server may be killed at any time, and its device has nothing to do but our copies."""
+        self.backlog.drain(wait=True)
+        if (length := len(self.cache.recording.trace)) != self._flushed:  # it comes here in a busy loop
+            self._flushed = length
+            self.cache.recording.flush()
 
     def _planning(self, *args: Any, **kwargs: Any) -> None:
         self._planned = True
@@ -78,9 +85,9 @@ class Batches:
         if mode in ("EXTEND", "MIXED", "DECODE") and batch.reqs and _plain(batch):
             self._plain_batch(batch, decode=mode == "DECODE")
         elif batch.reqs:
-            self.cache.recording.unobserved(
-                "Some batches (speculative, beam, diffusion, encoder-decoder or transferred) gave no reads. "
-                "Their KV counts as written when it is next read or cached, and draft KV was not followed."
+            self.cache.recording.incomplete(
+                f"{_kind(batch)} batches were not followed. "
+                "They give no reads, and their KV counts as written when it is next read or cached."
             )
             names = [self._request(req).name for req in batch.reqs]
             self.backlog.add(self.cache.decide, "batch", names)
@@ -101,7 +108,9 @@ class Batches:
             low = start if written == start else 0
             if written is None:  # if it was not admitted just now, its own pages were filled unseen
                 written = start if admitted else req.kv.cache_protected_len
-            rows.append(Row(request, low, written, start, stop, admitted))
+            in_tree = admitted and start and req.session is None
+            namespace = self.cache.namespace(req.last_node) if in_tree else {}
+            rows.append(Row(request, low, written, start, stop, admitted, namespace))
         if decode and all(row.low == row.start for row in rows):
             slots = self.scheduler.req_to_token_pool.req_to_token[batch.req_pool_indices, batch.seq_lens - 1]
         else:
@@ -154,17 +163,35 @@ class Batches:
     def _batch(self, rows: list[Row], table_slots: list[int], written_slots: list[int]) -> None:
         self.cache.decide("batch", [[row.request.name, row.start, row.stop] for row in rows])
         fetched, targets = iter(table_slots), iter(written_slots)
-        writes, reads = [], []
-        for request, low, written, start, stop, admitted in rows:
+        writes, reads, hits = [], [], []
+        for request, low, written, start, stop, admitted, namespace in rows:
             slots = list(islice(fetched, stop - low))
             if admitted:
-                self.cache.lookup(request, slots[:start])
+                self.cache.lookup(request, slots[:start], namespace)
             if written < start:
                 self.tables.catch_up(request, slots[:start], written)
             reads.append(self.tables.update(request, low, slots, start))
+            if not low:
+                hits.append((request, slots[:start]))
             new = list(islice(targets, stop - start))
             writes.append(ev.Write(DEVICE, request.name, start, new, inferred=True))
         self.backlog.emit(*writes, *reads)
+        # After the reads, since the first hit on an adopted page is not checked, and must count as such.
+        for request, slots in hits:
+            self.cache.credit(request, slots)
+
+
+def _kind(batch: Any) -> str:
+    """Of a batch that cannot be followed."""
+    if batch.is_dllm():
+        return "Diffusion"
+    if batch.model_config.is_encoder_decoder:
+        return "Encoder-decoder"
+    if batch.forward_mode.name == "PREBUILT":
+        return "A prefill server's"
+    if not batch.spec_algorithm.is_none():
+        return "Speculative"
+    return "Beam-search" if len(batch.seq_lens) != len(batch.reqs) else batch.forward_mode.name
 
 
 def _plain(batch: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from kvscope.adapters.engines import is_a
+from kvscope.adapters.engines import credit, is_a
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang.backlog import Backlog
 from kvscope.adapters.sglang.pages import UNCLAIMED, Pages
@@ -14,6 +14,8 @@ from kvscope.log import events as ev
 __kvscope_plumbing__ = True
 
 LOCK = "lock"
+EARLIER = "before the recording"
+"""The name of a request of which only the tree still tells."""
 
 
 def allocator_of(cache: Any) -> Any:
@@ -82,6 +84,18 @@ class Cache:
             return []
         return self.cache.path_device_indices(node)
 
+    def namespace(self, node: Any) -> dict[str, Any]:
+        """The identity fields under which the tree has a node. Only adopted pages need them."""
+        if not self.device.unknown or node is None:
+            return {}
+        if self.core:
+            extra_key, salt = self.core.prefetch_anchor_info(node)
+        else:
+            extra_key, salt = node.key.extra_key, node.key.cache_salt
+        if salt and salt.startswith("sglang-mm-"):  # SGLang has mixed media into it
+            return {"extra_key": extra_key}
+        return {"extra_key": extra_key, "cache_salt": salt}
+
     def settle(self) -> None:
         """Log the locks that still stand, and the pages that nobody was seen to take."""
         self.backlog.add(self.device.settle)
@@ -105,8 +119,25 @@ class Cache:
         for name, choice in [("evictions", evicted)] * bool(evicted) + [(what, value)]:
             self.backlog.emit(ev.Decide(self.group, name, choice, public=True))
 
-    def lookup(self, request: Request, slots: list[int]) -> None:
+    def credit(self, request: Request, slots: list[int]) -> None:
+        """The adopted pages among a request's leading slots are taken to hold those positions."""
+        unknown, found = self.device.unknown, {}
+        for entry, page in enumerate(self.device.of(slots) if unknown else ()):
+            if page in unknown:
+                unknown.remove(page)
+                found[entry] = page
+        self.backlog.emit(*credit(DEVICE, self.device.size, request.name, found, len(slots)))
+
+    def lookup(self, request: Request, slots: list[int], namespace: dict[str, Any]) -> None:
         pages = self.device.of(slots)
+        cached_as = {
+            name: value for name, value in (request.identity | namespace).items() if value is not None
+        }
+        if cached_as != request.identity and self.device.unknown.intersection(pages):
+            writer = Request(self.recording.name(EARLIER), request.tokens, cached_as, request.spans)
+            self.backlog.emit(writer.line())
+            self.credit(writer, slots)
+            self.backlog.emit(ev.Finish(writer.name))
         from_host = len(self.loaded.intersection(pages)) * self.device.size
         self.loaded.difference_update(pages)
         hits = {pool: n for pool, n in ((DEVICE, len(slots) - from_host), (HOST, from_host)) if n}
@@ -116,6 +147,7 @@ class Cache:
         used = set(range(1, pages + 1)).difference(free)
         cached = used.intersection(self.device.of(cached_slots))
         self.device.adopt(cached, ev.CACHE)
+        self.device.unknown.update(cached)
         self.device.adopt(used - cached, UNCLAIMED)
 
     def _free(self, pages: list[int]) -> None:

@@ -50,7 +50,7 @@ class Calls:
 
     def _matching(self, params: Any) -> Request | None:
         if "__kvscope_plumbing__" not in getattr(self.cache.cache.match_prefix, "__globals__", ()):
-            self.cache.recording.unobserved(
+            self.cache.recording.incomplete(
                 "Something wraps `match_prefix` outside kvscope's hook. A hit that it changes is checked "
                 "only when its slots are inserted. To check each at once, wrap first and then attach."
             )
@@ -61,9 +61,9 @@ class Calls:
         if request is None:
             return
         self._declare(request)
-        self.backlog.add(
-            self._hit, request, self.cache.slots(result.last_device_node), result.device_prefix_len
-        )
+        node, length = result.last_device_node, result.device_prefix_len
+        namespace = self.cache.namespace(node) if length else {}
+        self.backlog.add(self._hit, request, self.cache.slots(node), length, namespace)
         self._open.append(request)
         if len(self._open) > OPEN:
             self.backlog.add(self.emit, ev.Finish(self._open.popleft().name))
@@ -98,12 +98,13 @@ class Calls:
 
     # Jobs
 
-    def _hit(self, request: Request, slots: list[int], length: int) -> None:
-        self.cache.lookup(request, slots[:length])
+    def _hit(self, request: Request, slots: list[int], length: int, namespace: dict[str, Any]) -> None:
+        self.cache.lookup(request, slots[:length], namespace)
         self.cache.decide("hit", length)
         if length:
             # `count` shows a hit that is longer than its path.
             self.emit(ev.Read(DEVICE, request.name, 0, slots[:length], count=length, inferred=True))
+            self.cache.credit(request, slots[:length])
 
     def _computed(self, request: Request, slots: list[int]) -> None:
         """The request wrote whichever of its slots are not the cache's, and attended to them all."""

@@ -25,8 +25,16 @@ class Host:
         hook(pool, "clear", before=lambda: add(pages.cleared))
         hook(controller, "write", after=self._wrote)
         hook(controller, "load", after=self._loaded)
+        self._note_storage()
+        hook(cache.cache, "attach_storage_backend", after=self._note_storage)
         self._count("writing_check", "ack_write_queue", "writes consumed")
         self._count("loading_check", "ack_load_queue", "loads consumed")
+
+    def _note_storage(self, *args: Any, **kwargs: Any) -> None:
+        if self.cache.cache.enable_storage:
+            self.cache.recording.incomplete(
+                "The storage backend of HiCache was not followed. The pages that it loads are adopted."
+            )
 
     def _count(self, method: str, queue: str, what: str) -> None:
         def waiting(*args: Any, **kwargs: Any) -> int:

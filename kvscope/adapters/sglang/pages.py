@@ -17,6 +17,7 @@ class Pages:
         self.backlog = backlog
         self.name, self.size = pool.pool, pool.block_size
         self.owners: dict[int, str] = {}
+        self.unknown: set[int] = set()  # cached before the recording, and not yet credited to a request
         self.evicted = 0
         self._evict = evict
         self._fresh: dict[int, str | None] = {}  # allocated at this line, and awaiting a holder
@@ -65,6 +66,7 @@ class Pages:
     def freed(self, pages: list[int]) -> None:
         self.claim(pages, UNCLAIMED)
         cached = [page for page in pages if self.owners.get(page) == ev.CACHE]
+        self.unknown.difference_update(pages)
         self.evicted += len(cached)
         self._evict(self.name, cached)
         self._release(pages)

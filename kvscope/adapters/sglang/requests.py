@@ -1,8 +1,13 @@
 """A request as the log knows it. Its identity is what the caller gave, and none of SGLang's hashes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+import torch
+
+from kvscope.adapters.engines import digest
 from kvscope.log import events as ev
 
 
@@ -34,9 +39,33 @@ def of_key(key: Any) -> Request:
 
 def of_req(name: str, req: Any) -> Request:
     identity = _given(extra_key=req.extra_key, lora_id=req.lora_id, cache_salt=req._user_cache_salt)
-    items = req.multimodal_inputs.mm_items if req.multimodal_inputs else []
-    spans = sorted((start, str(item.hash)) for item in items for start, _ in item.offsets or ())
-    return Request(name, list(req.origin_input_ids), identity, spans)
+    if req.decision_layout is not None:  # it moves positions, and hides tokens from each other
+        identity["decision_layout"] = str(list(req.decision_layout))
+    tokens = list(req.origin_input_ids)
+    return Request(name, tokens, identity, sorted(_spans(name, req, tokens)))
+
+
+def _spans(name: str, req: Any, tokens: list[int]) -> Iterator[tuple[int, str]]:
+    """Whatever changes KV from some position on, other than the tokens."""
+    for item in req.multimodal_inputs.mm_items if req.multimodal_inputs else ():
+        for start, _ in item.offsets or ():
+            yield start, str(item.hash)
+    if req.input_embeds is not None:
+        for position, row in enumerate(torch.as_tensor(req.input_embeds)):
+            yield position, f"embedding {digest(row)}"
+    if overrides := req.positional_embed_overrides:
+        # To read rows on a device would make the host wait, and SGLang shares no KV of such a request.
+        for position, row in zip(overrides.positions, overrides.embeds, strict=True):
+            yield position, f"embedding {digest(row) if row.is_cpu else f'of {name}'}"
+    for position, (before, kind) in enumerate(pairwise([0, *(req.token_type_ids or ())])):
+        if kind != before:
+            yield position, f"token type {kind}"
+    for position in req.multi_item_delimiter_indices or ():
+        yield int(position), "item delimiter"
+    if (split := req.bidir_prefix_len) >= 0:  # in each of the two parts, tokens also attend to later ones
+        for start, part in (0, tokens[:split]), (split, tokens[split:]):
+            if part:
+                yield start, f"bidirectional {digest(torch.tensor(part))}"
 
 
 def _given(**fields: Any) -> dict[str, Any]:

@@ -1,11 +1,11 @@
 """vLLM, as its scheduler sees it. docs/vllm.md says what is observed and what is inferred."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from kvscope.adapters.engines import hooking, is_a, record_new
 from kvscope.adapters.recording import Recording
+from kvscope.adapters.vllm import core
 from kvscope.adapters.vllm.observer import TESTED, Observer
 
 __kvscope_plumbing__ = True
@@ -13,10 +13,10 @@ __kvscope_plumbing__ = True
 
 def attach(obj: Any, recording: Recording) -> None:
     """Record an `LLM`, an `LLMEngine`, an `EngineCore` or a `Scheduler`, from between two of its steps."""
-    scheduler = _scheduler(obj)
+    scheduler, owner = _scheduler(obj)
     with hooking("vllm", TESTED):
         recording.rank = scheduler.parallel_config.data_parallel_index
-        Observer(scheduler, recording)
+        core.follow(Observer(scheduler, recording), owner)
 
 
 def install(start: Callable[[], Recording]) -> None:
@@ -29,24 +29,19 @@ def install(start: Callable[[], Recording]) -> None:
 
 
 def _attach_until_shutdown(scheduler: Any, recording: Recording) -> None:
-    """vLLM kills its engine a few seconds after asking it to stop, and the workers are stopped first."""
-
-    def close(core: Any) -> None:
-        if getattr(core, "scheduler", None) is scheduler:
-            recording.close()
-
     attach(scheduler, recording)
-    if module := sys.modules.get("vllm.v1.engine.core"):
-        recording.hook(module.EngineCore, "shutdown", before=close)
+    core.close_at_shutdown(scheduler, recording)
 
 
-def _scheduler(obj: Any) -> Any:
+def _scheduler(obj: Any) -> tuple[Any, Any]:
+    """The scheduler, and the EngineCore that has it, if that was given."""
     inner = obj
     # LLM, LLMEngine, its client, EngineCore
-    for part in "llm_engine", "engine_core", "engine_core", "scheduler":
+    for part in "llm_engine", "engine_core", "engine_core":
         inner = getattr(inner, part, inner)
+    owner, inner = (inner, inner.scheduler) if hasattr(inner, "scheduler") else (None, inner)
     if hasattr(inner, "kv_cache_manager") and hasattr(inner, "schedule"):
-        return inner
+        return inner, owner
     if is_a(inner, "EngineCoreClient"):
         raise ValueError(
             f"this {type(obj).__name__} has its scheduler in another process. Run the program under "

@@ -30,8 +30,8 @@ def ids(blocks: Iterable[Any]) -> list[int]:
 class Blocks:
     def __init__(self, scheduler: Any, recording: Recording, groups: list[Group], requests: Requests) -> None:
         cache = scheduler.kv_cache_manager
-        self.pool, self.requests, self.emit = cache.block_pool, requests, recording.emit
         self.tier = Tier("gpu", recording)
+        self.pool, self.requests, self.emit = cache.block_pool, requests, self.tier.emit
         self.groups = {group.number: group for group in groups}
         self.main = min(groups, key=lambda group: group.kind != "full", default=None)
         self.managers = {
@@ -39,7 +39,6 @@ class Blocks:
         }
         self.host: Tier | None = None  # where external hits come from, if that is modelled
         self.cache = PrefixCache(self.pool, recording, self.groups, requests, self.tier)
-        self.fresh: set[int] = set()  # allocated in this step
         self._external = False
         self._adopt(cache.coordinator.single_type_managers)
 
@@ -48,10 +47,11 @@ class Blocks:
         hook(pool, "touch", after=self._touched)
         hook(pool, "free_blocks", after=self._freed)
         hook(cache, "pop_blocks_for_free", after=self._popped)
-        hook(cache, "take_kv_cache_block_copies", after=self._copied)
         hook(cache.coordinator, "allocate_new_computed_blocks", before=self._hit, after=self._hit_taken)
-        for group in groups:
-            hook(group.manager, "_apply_cow", after=partial(self._unshared, group))
+        if hasattr(cache, "take_kv_cache_block_copies"):  # 0.25.1 has no copy-on-write
+            hook(cache, "take_kv_cache_block_copies", after=self._copied)
+            for group in groups:
+                hook(group.manager, "_apply_cow", after=partial(self._unshared, group))
 
         # vLLM passes iterators here, and both it and the hook must get to read them.
         free = pool.free_blocks
@@ -161,7 +161,6 @@ class Blocks:
         if tracked:
             self.admit(tracked)
         self.cache.sweep(numbers, "lru", tracked.name if tracked else None)
-        self.fresh.update(numbers)
         self.tier.alloc(
             group, numbers, tracked.name if tracked else IN_FLIGHT, self._external and not self.host
         )

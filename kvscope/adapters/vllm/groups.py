@@ -58,7 +58,7 @@ def declare(scheduler: Any, recording: Recording) -> list[Group]:
         params = config.manager_config.params if specs is not None else manager
         replayed = getattr(params, "bounded_replay", False) or getattr(params, "rebuilt_by_replay", False)
         if kind not in KINDS or replayed or manager.block_pool is not cache.block_pool:
-            recording.unobserved(f"The blocks of vLLM's cache group {number} ({kind}) were not recorded.")
+            recording.incomplete(f"Cache group {number} ({kind}) was not followed.")
             continue
         reach = getattr(params, "sliding_window", 0) or getattr(params, "attention_chunk_size", 0)
         heads = list(range(getattr(spec, "num_kv_heads", 1)))

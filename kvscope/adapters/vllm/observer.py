@@ -4,24 +4,24 @@ import sys
 from types import FrameType
 from typing import Any
 
-from kvscope.adapters.engines import version
+from kvscope.adapters.engines import Crashes, Weights, version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm import offload
-from kvscope.adapters.vllm.blocks import EXTERNAL, Blocks
+from kvscope.adapters.vllm.blocks import EXTERNAL, Blocks, ids
 from kvscope.adapters.vllm.groups import declare
-from kvscope.adapters.vllm.requests import Requests
+from kvscope.adapters.vllm.requests import Requests, Tracked, adapter_of
 from kvscope.adapters.vllm.steps import Steps
 from kvscope.adapters.vllm.tier import IN_FLIGHT
 from kvscope.log import events as ev
 
 __kvscope_plumbing__ = True
 
-TESTED = ("0.36.0", "0.30.0")
+TESTED = ("0.36.0", "0.30.0", "0.25.1")
 
 
 class Observer:
     def __init__(self, scheduler: Any, recording: Recording) -> None:
-        self.scheduler, self.recording, self.emit = scheduler, recording, recording.emit
+        self.scheduler, self.recording = scheduler, recording
         recording.begin("vllm", _settings(scheduler), TESTED)
         recording.name(IN_FLIGHT)  # so that no request gets this name
         groups = declare(scheduler, recording)
@@ -29,20 +29,22 @@ class Observer:
         for request_id in scheduler.requests:
             self.requests[request_id]
         self.blocks = Blocks(scheduler, recording, groups, self.requests)
+        self.tier, self.emit = self.blocks.tier, self.blocks.emit
+        self.crashes, self.weights = Crashes(recording), Weights(recording, self._holds_kv)
         if scheduler.vllm_config.model_config.is_diffusion:
-            recording.unobserved("A diffusion model rewrites its positions, so no accesses were inferred.")
+            recording.incomplete("A diffusion model's reads and writes were not followed.")
             groups = []
-        self.steps = Steps(scheduler, recording, groups, self.requests)
+        self.steps = Steps(scheduler, self.tier, groups, self.requests)
         self.offload = None
         if offload.modelled(connector := scheduler.connector):
             self.offload = offload.Offload(connector, recording, self.blocks)
         elif connector is not None:
             self.emit(ev.Pool(EXTERNAL, 0, scheduler.block_size, "external"))
-            recording.unobserved(
-                f"What {type(connector).__name__} stores and loads was not seen. Its hits are adopted blocks."
+            recording.incomplete(
+                f'The connector "{type(connector).__name__}" was not followed. Its hits are adopted blocks.'
             )
         if scheduler.num_lookahead_tokens:
-            recording.unobserved("The draft model's own reads and writes were not inferred.")
+            recording.incomplete("The draft model's KV was not followed.")
 
         recording.on_close(self._end)
         hook = recording.hook
@@ -51,6 +53,7 @@ class Observer:
         hook(scheduler, "update_from_output", before=self._reported, after=self._updated)
         hook(scheduler, "_preempt_request", before=self._preempted)
         hook(scheduler, "_update_request_as_session", before=self._paused, after=self._continued)
+        hook(scheduler, "reset_prefix_cache", after=self._reset)
         hook(scheduler, "_free_request", before=self._finished)
         hook(
             scheduler,
@@ -62,18 +65,36 @@ class Observer:
         if request.request_id in self.scheduler.requests:
             self.requests[request.request_id]
 
+    def _holds_kv(self) -> bool:
+        if self.offload and (self.offload.older or any(self.offload.tier.references.values())):
+            return True
+        return sum(self.tier.references.values()) > self.tier.in_flight
+
+    def _reset(
+        self, _: None, done: bool, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> None:
+        if done and (reset_connector or self.scheduler.connector is None):
+            self.weights.flushed()
+
     def _begin(self, *_: Any, **__: Any) -> None:
+        self.tier.flush()  # in case the last `schedule` raised
         self.recording.step()
-        self.blocks.fresh.clear()
+        if self.offload:
+            self.tier.hold_back()
 
     def _scheduled(self, _: None, output: Any, *__: Any, **___: Any) -> None:
         for new in output.scheduled_new_reqs:
             self.blocks.admit(self.requests[new.req_id])
+            if new.lora_request and new.lora_request.load_inplace:
+                self.weights.changed(adapter_of(new.lora_request))
+            self.weights.runs(adapter_of(new.lora_request))
+        for key in output.num_scheduled_tokens if self.weights.stale else ():
+            self.weights.runs(adapter_of(self.requests[key].request.lora_request))
         if self.offload:
             self.offload.before_forward(output.kv_connector_metadata)
         self.steps.scheduled(output)
         if self.offload:
-            self.offload.after_forward(output.kv_connector_metadata)
+            self.offload.after_forward()
 
     def _reported(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if self.offload:
@@ -105,7 +126,18 @@ class Observer:
         tracked = self.requests[session.request_id]
         self.emit(*tracked.abandon_drafts(), *tracked.rollback(computed), *tracked.catch_up())
         if update.mm_features:
-            self.recording.unobserved("Media added to a running request are not part of its identity.")
+            self._hand_over(tracked)
+
+    def _hand_over(self, tracked: Tracked) -> None:
+        """A log's request cannot gain media, so a new one takes over its tokens and blocks."""
+        key, former = tracked.request.request_id, tracked.name
+        tracked.name, tracked.tables = self.recording.name(key), {}
+        self.emit(self.requests.declare(tracked))
+        for group in self.blocks.groups.values():
+            blocks = ids(group.manager.req_to_blocks.get(key, ()))
+            self.tier.change(ev.Hold, group, blocks, tracked.name)
+            self.tier.change(ev.Release, group, blocks, former)
+        self.emit(ev.Finish(former))
 
     def _finished(self, request: Any, *_: Any, **__: Any) -> None:
         tracked, reason = self.requests[request.request_id], request.get_finished_reason()
@@ -113,8 +145,11 @@ class Observer:
 
     def _end(self) -> None:
         """Leaks show only when nothing is under way, and a connector may be busy with no request left."""
-        busy = self.blocks.tier.in_flight or (self.offload and self.offload.loads)
-        if not self.scheduler.requests and not (self.scheduler.connector is not None and busy):
+        self.tier.flush()
+        self.tier.stop_lingering()
+        transfers = self.tier.in_flight or (self.offload and self.offload.loads)
+        busy = self.scheduler.requests or (self.scheduler.connector is not None and transfers)
+        if not busy and not self.crashes.seen:
             self.emit(ev.End())
 
 

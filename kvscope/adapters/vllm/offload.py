@@ -37,6 +37,8 @@ class Offload:
         self.offloader, self.device, self.emit = connector.connector_scheduler, device, recording.emit
         manager, config = self.offloader.manager, self.offloader.config
         self.tier = device.host = Tier("cpu", recording)
+        device.tier.lingering = []
+        self._later: list[tuple[Transfer, list[tuple[int, int]], Any]] = []  # this step's, with their jobs
         self.width: int = config.blocks_per_chunk
         self.groups = [device.groups.get(group.group_idx) for group in config.kv_group_configs]
         self.keys: dict[int, bytes] = {}  # of chunks that are allocated and not yet filled
@@ -58,10 +60,24 @@ class Offload:
         recording.hook(manager, "reset_cache", after=self._cleared)
 
     def before_forward(self, meta: Any) -> None:
-        """Stores that the workers flush, because this step reuses their blocks; and loads."""
+        """Stores from blocks that vLLM has freed or reused, then this step's held-back events, then loads."""
+        device = self.device.tier
         for number, job in meta.store_jobs.items():
-            if number in (meta.jobs_to_flush or ()):
-                self._store(job, self.device.fresh)
+            flushed = number in (meta.jobs_to_flush or ())  # the workers finish it before the forward pass
+            for transfer in self._transfers(job, job.src_spec, job.dst_spec):
+                early, late, lost = [], [], set()
+                for block, place in zip(transfer.blocks, transfer.places, strict=True):
+                    if device.references[block] > 0 and not flushed:
+                        late.append((block, place))
+                    elif device.was_held(block):
+                        early.append((block, place))
+                    else:  # freed some steps ago, so the log no longer has its content
+                        lost.add(place // self.width)
+                self.tier.change(ev.Release, transfer.group, sorted(lost), CACHE)
+                self.tier.change(ev.Adopt, transfer.group, sorted(lost), CACHE)
+                self._store(transfer, early)
+                self._later.append((transfer, late, job))
+        device.flush()
         for number, job in meta.load_jobs.items():
             transfers = list(self._transfers(job, job.dst_spec, job.src_spec))
             for transfer in transfers:
@@ -71,10 +87,12 @@ class Offload:
             if job.sync:
                 self._land(number)
 
-    def after_forward(self, meta: Any) -> None:
-        for number, job in meta.store_jobs.items():
-            if number not in (meta.jobs_to_flush or ()):
-                self._store(job, set())
+    def after_forward(self) -> None:
+        for transfer, pairs, job in self._later:
+            self._store(transfer, pairs)
+            if transfer.request:
+                self._plant(transfer, transfer.request, self._request(job))
+        self._later.clear()
 
     def reported(self, output: Any) -> None:
         """A load lands when the workers say so. A request that runs before then reads unwritten slots."""
@@ -96,22 +114,14 @@ class Offload:
                 self.emit(copy)
             self.tier.change(ev.Release, group, self._chunks(transfer), IN_FLIGHT)
 
-    def _store(self, job: Any, reused: set[int]) -> None:
-        for transfer in self._transfers(job, job.src_spec, job.dst_spec):
-            group, references = transfer.group, self.device.tier.references
-            pairs = list(zip(transfer.blocks, transfer.places, strict=True))
-            # vLLM may store from blocks that it has just freed, and in the log these hold nothing.
-            kept = [(block, place) for block, place in pairs if references[block] > 0 and block not in reused]
-            if lost := sorted({place // self.width for _, place in set(pairs).difference(kept)}):
-                self.tier.change(ev.Release, group, lost, CACHE)
-                self.tier.change(ev.Adopt, group, lost, CACHE)
-            if kept:
-                source, target = (group.slots(list(side)) for side in zip(*kept, strict=True))
-                copy = ev.Copy(group.name("gpu"), source, group.name("cpu"), target, inferred=True)
-                copy.request, copy.reason = transfer.request, "write-through"
-                self.emit(copy)
-            if transfer.request:
-                self._plant(transfer, transfer.request, self._request(job))
+    def _store(self, transfer: Transfer, pairs: list[tuple[int, int]]) -> None:
+        """Copy some of a transfer's blocks, each to its place."""
+        if pairs:
+            group = transfer.group
+            source, target = (group.slots(list(side)) for side in zip(*pairs, strict=True))
+            copy = ev.Copy(group.name("gpu"), source, group.name("cpu"), target, inferred=True)
+            copy.request, copy.reason = transfer.request, "write-through"
+            self.emit(copy)
 
     def _plant(self, transfer: Transfer, owner: str, request: Any) -> None:
         """Give the tree a host copy of each stored block. A job skips chunks that the host has already."""

@@ -18,7 +18,7 @@ class PrefixCache:
         self, pool: Any, recording: Recording, groups: dict[int, Group], requests: Requests, tier: Tier
     ) -> None:
         self.pool, self.groups, self.requests, self.tier = pool, groups, requests, tier
-        self.emit, hook = recording.emit, recording.hook
+        self.emit, hook = tier.emit, recording.hook
         self.keys: dict[int, dict[bytes, str | None]] = {}
         """By block: vLLM's keys, which are a hash and four bytes of group, and their nodes once known."""
         hook(pool, "cache_full_blocks", after=self._cached_full)

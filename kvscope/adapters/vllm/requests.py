@@ -1,9 +1,9 @@
 """Requests: their identity, and their tokens as the log has them."""
 
-from hashlib import sha256
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from kvscope.adapters.engines import digest
 from kvscope.adapters.recording import Recording
 from kvscope.log import events as ev
 
@@ -54,11 +54,21 @@ class Requests(dict[str, Tracked]):
     def __missing__(self, request_id: str) -> Tracked:
         request = self.scheduler.requests[request_id]
         tracked = self[request_id] = Tracked(request, self.recording.name(request_id))
-        self.names[request] = tracked.name
+        self.recording.emit(self.declare(tracked))
+        return tracked
+
+    def declare(self, tracked: Tracked) -> ev.Request:
+        request = tracked.request
+        self.names[request], tracked.known = tracked.name, len(tracked.tokens)
+        if request.mm_features:
+            self.recording.unobserved("Media are told apart by vLLM's identifiers, and not by their content.")
         spans = _spans(request, self.scheduler.kv_cache_manager.block_pool.hash_block_size)
         options = {"max_tokens": request.max_tokens}
-        self.recording.emit(ev.Request(tracked.name, tracked.tokens[:], _identity(request), spans, options))
-        return tracked
+        return ev.Request(tracked.name, tracked.tokens[:], _identity(request), spans, options)
+
+
+def adapter_of(lora_request: Any) -> tuple[int, str] | None:
+    return lora_request and (lora_request.lora_int_id, lora_request.lora_path)
 
 
 def _identity(request: Any) -> dict[str, Any]:
@@ -71,11 +81,15 @@ def _identity(request: Any) -> dict[str, Any]:
 
 
 def _spans(request: Any, unit: int) -> list[tuple[int, Any]]:
-    spans = [(media.mm_position.offset, media.identifier) for media in request.mm_features]
+    spans: list[tuple[int, Any]] = []
+    for media in request.mm_features:
+        place = media.mm_position
+        mask = "" if place.is_embed is None else f" {digest(place.is_embed)}"
+        spans.append((place.offset, f"{media.modality} {media.identifier} of {place.length} tokens{mask}"))
     if request.prompt_embeds is not None:
-        import torch
-
         # One span for each `unit` tokens, so that prompts may share as much as vLLM lets them.
-        rows = request.prompt_embeds.detach().cpu().contiguous().view(torch.uint8).numpy()
-        spans += [(at, sha256(rows[at : at + unit]).hexdigest()[:16]) for at in range(0, len(rows), unit)]
+        rows, mixed = request.prompt_embeds.cpu(), request.prompt_is_token_ids or ()
+        for at in range(0, len(rows), unit):
+            tokens = [n for n, is_token in enumerate(mixed[at : at + unit], at) if is_token]
+            spans.append((at, digest(rows[at : at + unit]) + f" with tokens at {tokens}" * bool(tokens)))
     return spans

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvscope.adapters.recording import Recording
+from kvscope.adapters.engines import credit
 from kvscope.adapters.vllm.groups import Group
 from kvscope.adapters.vllm.requests import Requests, Tracked
+from kvscope.adapters.vllm.tier import Tier
 from kvscope.analysis.prefixes import common_length
 from kvscope.log import events as ev
 
@@ -18,13 +19,17 @@ Work = tuple[Tracked, int, int]  # a request, its first position in a step, and 
 
 
 class Steps:
-    def __init__(self, scheduler: Any, recording: Recording, groups: list[Group], requests: Requests) -> None:
-        self.emit, self.groups, self.requests = recording.emit, groups, requests
+    def __init__(self, scheduler: Any, tier: Tier, groups: list[Group], requests: Requests) -> None:
+        self.emit, self.groups, self.requests = tier.emit, groups, requests
+        self.unknown = tier.unknown
         self.null = scheduler.kv_cache_manager.block_pool.null_block.block_id
         self.speculates = scheduler.num_spec_tokens > 0
         for request_id, tracked in requests.items():
             if tracked.admitted:
-                self.emit(*self._tables(tracked, scheduler.kv_cache_manager.get_block_ids(request_id), True))
+                blocks = scheduler.kv_cache_manager.get_block_ids(request_id)
+                computed = min(tracked.request.num_computed_tokens, len(tracked.tokens))
+                self.emit(*self._tables(tracked, blocks, True), *self._credit(tracked, blocks, computed))
+                self.unknown.difference_update(*blocks)  # it has yet to fill the others
 
     def scheduled(self, output: Any) -> None:
         requests, counts, cached = self.requests, output.num_scheduled_tokens, output.scheduled_cached_reqs
@@ -45,7 +50,11 @@ class Steps:
                 events += self._skipped(group, tracked)
         if self.speculates or output.scheduled_spec_decode_tokens:
             work = [item for item in work if self._certain(item, output, events)]
-        self.emit(*events, *self._accesses(work))
+        events += self._accesses(work)
+        # After the reads, since the first hit on an adopted block is not checked, and must count as such.
+        for new in output.scheduled_new_reqs if self.unknown else ():
+            events += self._credit(requests[new.req_id], new.block_ids, new.num_computed_tokens)
+        self.emit(*events)
 
     def verified(self, output: Any, result: Any) -> None:
         """Before the scheduler takes a step's tokens in: which of its drafts were rejected."""
@@ -55,7 +64,7 @@ class Steps:
                 continue
             accepted = sampled[:-1]
             rejected = len(drafted[key]) - len(accepted)
-            if sampled and not tracked.request.num_stale_output_tokens:
+            if sampled and not getattr(tracked.request, "num_stale_output_tokens", 0):
                 for step in tracked.postponed:
                     step[0] -= rejected
             if tracked.drafts and tracked.drafts[0] is output:
@@ -112,6 +121,18 @@ class Steps:
             table[:] = start + len(entries), 0 if whole else table[1]
             if entries:
                 events.append(ev.Table(group.name("gpu"), tracked.name, start, entries + [-1] * stale))
+        return events
+
+    def _credit(self, tracked: Tracked, blocks: Sequence[list[int]], stop: int) -> list[ev.Event]:
+        """The adopted blocks among a request's first `stop` positions are taken to hold those."""
+        events = []
+        for group in self.groups:
+            found = {}
+            for entry, block in enumerate(blocks[group.number]):
+                if entry * group.size < stop and block in self.unknown:
+                    self.unknown.remove(block)
+                    found[entry] = block
+            events += credit(group.name("gpu"), group.size, tracked.name, found, stop)
         return events
 
     def _accesses(self, work: list[Work]) -> list[ev.Event]:

@@ -7,6 +7,7 @@ from typing import Any
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm.groups import Group
 from kvscope.log import events as ev
+from kvscope.trace.source import caller
 
 __kvscope_plumbing__ = True
 
@@ -27,11 +28,46 @@ def node_at(request: Any, group: Group, stop: int) -> str | None:
 
 class Tier:
     def __init__(self, name: str, recording: Recording) -> None:
-        self.name, self.emit = name, recording.emit
+        self.name, self.recording = name, recording
         self.homes: dict[int, Group] = {}  # the group that had each block last
         self.references: Counter[int] = Counter()
         self.in_flight = 0
         self.nodes: dict[tuple[Group, str], list[int]] = {}  # vLLM may cache one prefix in several blocks
+        self.unknown: set[int] = set()  # adopted, and not yet credited to a request
+        self.lingering: list[int] | None = None
+        """With a CPU tier: blocks freed since the last step began. The next may still store from them."""
+        self._held_back: list[ev.Event] | None = None
+        self._before: dict[int, int] = {}  # references when that began, of blocks that have changed since
+
+    def emit(self, *events: ev.Event) -> None:
+        if self._held_back is None:
+            self.recording.emit(*events)
+            return
+        at = caller()
+        for event in events:
+            event.at = at
+        self._held_back += events
+
+    def hold_back(self) -> None:
+        """Events wait until `flush`, so that copies out of the blocks as they are now can go first."""
+        self._held_back = []
+        self.stop_lingering()
+
+    def flush(self) -> None:
+        events, self._held_back = self._held_back, None
+        self._before.clear()
+        if events:
+            self.recording.emit(*events)
+
+    def was_held(self, block: int) -> bool:
+        """Whether it has a holder in the log, without the events that are held back."""
+        return self._before.get(block, self.references[block]) > 0
+
+    def stop_lingering(self) -> None:
+        if blocks := self.lingering:
+            self.lingering = None  # or this release would make them linger again
+            self.change_at_home(ev.Release, blocks, IN_FLIGHT)
+            self.lingering = []
 
     def alloc(self, group: Group | None, blocks: list[int], holder: str, filled: bool = False) -> None:
         """Without a group, the blocks go to something that is not recorded. `filled` ones are adopted."""
@@ -44,6 +80,7 @@ class Tier:
         if group is None:
             for block in blocks:
                 self.homes.pop(block, None)
+            self.unknown.difference_update(blocks)
         else:
             self.change(ev.Adopt if filled else ev.Alloc, group, blocks, holder)
 
@@ -53,6 +90,13 @@ class Tier:
         """`then` are events to follow, since one `emit` costs more than an event does."""
         if blocks:
             step, references = -1 if kind is ev.Release else 1, self.references
+            if self._held_back is not None:
+                for block in blocks:
+                    self._before.setdefault(block, references[block])
+            elif kind is ev.Release and self.lingering is not None:
+                last = [block for block in blocks if references[block] == 1]
+                self.lingering += last
+                self.change(ev.Hold, group, last, IN_FLIGHT)
             for block in blocks:
                 references[block] = references.get(block, 0) + step
             if holder == IN_FLIGHT:
@@ -60,6 +104,7 @@ class Tier:
             if kind is ev.Alloc or kind is ev.Adopt:
                 for block in blocks:
                     self.homes[block] = group
+                (self.unknown.update if kind is ev.Adopt else self.unknown.difference_update)(blocks)
             self.emit(kind(self.name + group.suffix, blocks, holder), *then)
         elif then:
             self.emit(*then)
