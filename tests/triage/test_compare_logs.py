@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from small_runs import run, write_log
 
 import kvscope
 from kvscope.cli import main
@@ -143,3 +144,12 @@ def test_the_command(tmp_path, capsys):
     subprocess.run([sys.executable, "-c", program, "compare", *paths[:2]], check=True, capture_output=True)
     with pytest.raises(TypeError, match="b is 3"):
         kvscope.compare(paths[0], 3)
+
+
+def test_exports_of_one_log_under_two_keys_are_not_called_different(tmp_path):
+    path = write_log(tmp_path / "t", [*run(2, digests=[1, 2]), {"op": "end"}])
+    keys = b"one key of 16 bytes", b"one key of 16 bytes", None
+    first, same, other = (
+        kvscope.export(path, tmp_path / f"{n}.jsonl", key=key) for n, key in enumerate(keys)
+    )
+    assert [kvscope.compare(first, second).verdict for second in (same, other)] == ["same", "not comparable"]

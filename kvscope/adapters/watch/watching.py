@@ -56,9 +56,10 @@ class watch(Verbs):
         prompts: bool = False,
         last_steps: int | None = None,
         key: Key = None,
+        force: bool = False,
         **sizes: Any,
     ) -> None:
-        check_options(path, last_steps)
+        check_options(path, last_steps, force)
         named = dict(pools) if isinstance(pools, Mapping) else {"kv": pools}
         with torch._C.DisableTorchFunction():  # an outer watch would take this for the user's doing
             self._pools = _describe(named, layout, host, sink, sizes)
@@ -71,7 +72,12 @@ class watch(Verbs):
         self.current_stream, self.default_stream = self._api.current_stream, self._api.default_stream
         self._names: dict[Hashable, str] = {0: "default", streams.DEFAULT: "default"}
         self._seed, self._path = seed, path
-        self._options: dict[str, Any] = {"prompts": prompts, "last_steps": last_steps, "key": key}
+        self._options: dict[str, Any] = {
+            "prompts": prompts,
+            "last_steps": last_steps,
+            "key": key,
+            "force": force,
+        }
         self._tap: Tap | None = None
         self._journal: Journal | None = None
 

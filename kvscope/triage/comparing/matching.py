@@ -49,9 +49,14 @@ def match(a: Run, b: Run) -> list[Pair]:
 def settings(a: Run, b: Run) -> dict[str, tuple[Any, Any]]:
     def of(run: Run) -> dict[str, Any]:
         config = run.config
-        readable = config.public or same_key(a, b)
-        own = {k: v for k, v in config.settings.items() if readable or not isinstance(v, str)}
-        return own | _switches(run) | {"source": config.source, "machine": config.machine}
+        given = config.settings | _switches(run) | {"source": config.source, "machine": config.machine}
+        return {name: value for name, value in given.items() if same_key(a, b) or name not in keyed}
+
+    # Under two keys, equal values would look different.
+    both = [
+        pair for run in (a, b) for pair in (*run.config.settings.items(), ("machine", run.config.machine))
+    ]
+    keyed = {name for name, value in both if '"#' in canonical(value)}
 
     ours, theirs = of(a), of(b)
     return {name: (ours.get(name), theirs.get(name)) for name in differing_fields(ours, theirs)}

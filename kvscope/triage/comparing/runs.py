@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvscope.analysis.identities import canonical
 from kvscope.log import events as ev
@@ -140,6 +141,7 @@ class Run:
                 self.config = event
             case ev.Pool():
                 self.pools[event.pool] = event
+                self.config = replace(self.config, key=self.config.key or event.key)
             case ev.Vocab():
                 self.vocab.update(zip(event.tokens, event.texts, strict=True))
             case ev.Error():
