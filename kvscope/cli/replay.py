@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import kvscope
-from kvscope.cli.terminal import CLEAN, Commands, positive, say
+from kvscope.cli.terminal import CLEAN, Commands, add_force, positive, say
 
 
 def register(commands: Commands) -> None:
@@ -15,10 +15,10 @@ def register(commands: Commands) -> None:
         epilog="Hit rate is the prompt tokens found in the cache, over all prompt tokens.",
     )
     add = parser.add_argument
-    add("file", metavar="FILE", help="JSON Lines of timestamp, input_length, output_length and hash_ids")
+    add("file", metavar="FILE", help="JSON Lines of input_length and hash_ids, or agent sessions; - is stdin")
     add("--device-blocks", type=_capacity, metavar="N", help="the size of the device pool (unbounded)")
     add("--host-blocks", type=int, default=0, metavar="N", help="the size of the host pool (0: none)")
-    add("--block-size", type=positive, default=512, metavar="TOKENS", help="what a hash id stands for (512)")
+    add("--block-size", type=positive, metavar="TOKENS", help="what a hash id stands for (the file's own)")
     add(
         "--write-policy",
         choices=("write-back", "write-through"),
@@ -30,6 +30,7 @@ def register(commands: Commands) -> None:
     add("--plot", metavar="FILE.html", help="chart hit rate against capacity; --sweep sets the points")
     add("-o", "--output", metavar="FILE", help="save a trace to step through")
     add("--json", action="store_true", help="print the result as JSON")
+    add_force(parser)
     parser.set_defaults(run=_run)
 
 
@@ -43,16 +44,15 @@ def _capacities(text: str) -> list[int | None]:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Before the wait, not after it."""
+    from kvscope.log.files import check_target
+
     taken = {Path(args.file).resolve(): "the request trace"}
     for flag, name in ("-o", args.output), ("--plot", args.plot):
         if name is not None:
             path = Path(name).resolve()
             if path in taken:
                 raise ValueError(f"{flag} {name} would overwrite {taken[path]}")
-            if path.exists() and not path.is_file():
-                raise ValueError(f"cannot write {name}: it is not a plain file")
-            if not path.parent.is_dir():
-                raise ValueError(f"cannot write {name}: its folder does not exist")
+            check_target(name, args.force)
             taken[path] = f"the file of {flag}"
     if args.plot is not None and Path(args.plot).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--plot writes a web page, so {args.plot} should end in .html")
@@ -74,9 +74,9 @@ def _run(args: argparse.Namespace) -> int:
     else:
         result = replay.run(workload, device_blocks=args.device_blocks, record=bool(args.output), **options)
     if result.trace:
-        result.trace.save(args.output)
+        result.trace.save(args.output, force=args.force)
     if sweep and args.plot:
-        with replacing(args.plot) as file:
+        with replacing(args.plot, args.force) as file:
             file.write(sweep.plot().to_html(config={"displaylogo": False}).encode())
     if args.json:
         points = {"sweep": [point.to_dict() for point in sweep]} if sweep else {}
@@ -85,7 +85,7 @@ def _run(args: argparse.Namespace) -> int:
         say(sweep or result)
         if args.output:
             say(
-                f"\nSaved {args.output}. In it, one token stands for a block of {args.block_size} tokens, "
-                'and requests are named by their lines, such as "line 1".'
+                f"\nSaved {args.output}. In it, one token stands for a block of {workload.block_size} "
+                f'tokens, and requests have names such as "{workload.prompts[0].name}".'
             )
     return CLEAN

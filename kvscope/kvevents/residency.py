@@ -1,5 +1,6 @@
 """Which blocks one publisher's cache holds, and the kvscope events that say so."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,16 +14,24 @@ TIERS = {DEVICE: "device", "CPU": "host", "CPU_PINNED": "host"}
 MAX_POOLS, MAX_MEDIUM = 256, 128
 """Of one publisher. Each removal looks into every pool, and each event that a hash becomes names its own."""
 
+MAX_WAITING = 1 << 12
+"""How many events may wait for the first stored block, which tells the size of a pool's blocks."""
+
 NO_TOKENS = "Some blocks came without tokens of their own, so their place in the tree is not known."
+RESET = "A reset is shown as emptying every tier, but vLLM may keep what it has offloaded."
 
 
 class Residency:
-    def __init__(self, rank: int, unobserved: Callable[[str], None]) -> None:
+    def __init__(self, rank: int, unobserved: Callable[[str], None], lost: Callable[[str], None]) -> None:
         self.rank = rank
         self.whole = False
         """Whether every block in the cache was heard of."""
+        self.repeated = False
+        """Whether a block was ever announced while it was cached."""
         self.stored = self.removed = 0
-        self._unobserved = unobserved
+        self._unobserved, self._lost = unobserved, lost
+        self._block_size = 0  # of the first block that came with tokens
+        self._declared: dict[str, Pool] = {}
         self._pools: dict[str, dict[str, int]] = {}  # copies by node, oldest first
         self._placed: set[str] = set()  # the nodes in the tree whose parent and tokens have been given
         self._events: list[Event] = []
@@ -31,8 +40,9 @@ class Residency:
     def resident(self) -> dict[str, int]:
         return {pool: sum(copies.values()) for pool, copies in self._pools.items()}
 
-    def apply(self, changes: list[Change]) -> list[Event]:
-        self._events = []
+    def apply(self, changes: list[Change], origin: str) -> list[Event]:
+        """The events for one batch. A pool is declared once, so they wait until its block size is known."""
+        waiting = len(self._events)
         for change in changes:
             match change:
                 case Stored():
@@ -50,11 +60,30 @@ class Residency:
                         self._pool(medium, change.group, blocks=blocks)
                 case Cleared():
                     self._clear()
-        return self._events
+        for event in self._events[waiting:]:
+            event.at = origin
+        if self._block_size or self.stored or len(self._events) > MAX_WAITING:
+            return self.release()
+        return []
+
+    def release(self) -> list[Event]:
+        """All events that have not been handed out."""
+        events, self._events = self._events, []
+        for event in events:
+            if isinstance(event, Pool):
+                event.block_size = min(event.block_size or self._block_size or 1, MAX_BLOCK_SIZE)
+        return events
 
     def _stored(self, change: Stored) -> None:
         suffix, tokens = self._suffix(change.group), change.tokens
-        pool = self._pool(change.medium, change.group, len(tokens[0]) if tokens else 1)
+        size = len(tokens[0]) if tokens else 0
+        pool = self._pool(change.medium, change.group, size)
+        self._block_size = self._block_size or size
+        if 0 < (declared := self._declared[pool].block_size) < size:
+            self._unobserved(
+                f"Blocks in {json.dumps(pool)} hold more tokens than the {declared} that it was declared "
+                "with: no whole block had been stored by then."
+            )
         parent = None if change.parent is None else change.parent + suffix
         identity = {} if parent in self._placed else change.identity
         for number, name in enumerate(change.hashes):
@@ -86,6 +115,7 @@ class Residency:
         held = self._pools[pool]
         copies = held[node] = held.get(node, 0) + 1
         self.stored += 1
+        self.repeated = self.repeated or copies > 1
         self._events.append(
             Store(
                 node, pool, None, parent, tokens or [], identity=identity or {}, copies=copies, rank=self.rank
@@ -102,16 +132,18 @@ class Residency:
             if not any(self._holders(node)):
                 self._placed.discard(node)
         elif self.whole:
-            self._unobserved(
-                f"Blocks left {pool} that were never announced there, although no event was missed."
-            )
+            self._lost(f"Blocks left {json.dumps(pool)} that were never announced there.")
         else:
-            self._unobserved(f"Some blocks that left {pool} predate the stream, a gap in it or a reset.")
+            self._unobserved(
+                f"Some blocks that left {json.dumps(pool)} predate the stream, a gap in it or a reset."
+            )
         self.removed += 1
         self._events.append(Evict(node, pool, reason, copies=max(copies - 1, 0), rank=self.rank))
 
     def _clear(self) -> None:
         for pool, held in self._pools.items():
+            if held and self._declared[pool].tier != "device":
+                self._unobserved(RESET)
             self._events += [Evict(node, pool, "cleared", rank=self.rank) for node in reversed(held)]
             held.clear()
         self._placed.clear()
@@ -124,7 +156,7 @@ class Residency:
     def _suffix(self, group: int) -> str:
         return (f"/{group}" if group else "") + (f"@{self.rank}" if self.rank else "")
 
-    def _pool(self, medium: str, group: int, block_size: int = 1, blocks: int = 0) -> str:
+    def _pool(self, medium: str, group: int, block_size: int = 0, blocks: int = 0) -> str:
         name = medium.replace("@", " ") + self._suffix(group)  # only a rank follows an @
         if name not in self._pools:
             if len(medium) > MAX_MEDIUM:
@@ -132,6 +164,7 @@ class Residency:
             if len(self._pools) >= MAX_POOLS:
                 raise TraceError(f"rank {self.rank} has more than {MAX_POOLS} pairs of medium and group")
             self._pools[name] = {}
-            size, tier = min(max(block_size, 1), MAX_BLOCK_SIZE), TIERS.get(medium, "storage")
-            self._events.append(Pool(name, blocks, size, tier, numbered=False, rank=self.rank))
+            tier = TIERS.get(medium, "storage")
+            self._declared[name] = Pool(name, blocks, block_size, tier, numbered=False, rank=self.rank)
+            self._events.append(self._declared[name])
         return name

@@ -1,8 +1,12 @@
 """Where live events come from. A source is served by one thread, and shares its stream under a lock."""
 
+import json
+import socket
+import threading
 import time
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -17,7 +21,8 @@ from kvscope.log.chunks import TraceError
 TICK_SECONDS = 0.2
 CATCH_UP_SECONDS = 1.0
 REPLY_SECONDS = 2.0
-HTTP_SECONDS = 30.0  # giving up on a reply loses the events in it
+CONNECT_SECONDS = 5.0
+CLOSE_SECONDS = 5.0  # enough for two polls of an idle server, which may take 2 s over each
 QUEUE = 100_000  # batches, as many as a publisher queues
 ROUTE = "/kv_cache_events"
 
@@ -56,7 +61,9 @@ class Subscriber(AbstractContextManager["Subscriber"]):
         def refill(start: int) -> list[Batch]:
             batches, whole = self._fetch(start)
             if not whole:
-                stream.say("The replay endpoint did not answer in time when it was asked for missed batches.")
+                stream.lost(
+                    "The replay endpoint did not answer in time when it was asked for missed batches."
+                )
             return batches
 
         deadline = time.monotonic() + seconds
@@ -66,7 +73,7 @@ class Subscriber(AbstractContextManager["Subscriber"]):
                 try:
                     batch = frames.decode(message)
                 except TraceError:  # its text may quote a prompt
-                    stream.say(
+                    stream.lost(
                         "Some messages were not KV events as vLLM and SGLang send them, and were skipped."
                     )
                     continue
@@ -100,22 +107,26 @@ class Subscriber(AbstractContextManager["Subscriber"]):
 
 
 def _open(kind: int, endpoint: str, bind: bool = False) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    socket.linger, socket.rcvhwm, socket.ipv6 = 0, QUEUE, "[" in endpoint
+    opened: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    opened.linger, opened.rcvhwm, opened.ipv6 = 0, QUEUE, "[" in endpoint
     try:
-        (socket.bind if bind else socket.connect)(endpoint)
+        (opened.bind if bind else opened.connect)(endpoint)
     except zmq.ZMQError as error:
-        socket.close()
+        opened.close()
         advice = "name a host and a port, as in tcp://127.0.0.1:5557"
         if error.errno == zmq.EADDRINUSE:
             advice = "close() an earlier listener or, if the engine has bound it, connect instead"
         verb = "bind" if bind else "connect to"
         raise ValueError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}; {advice}") from None
-    return socket
+    return opened
 
 
 class Poller(AbstractContextManager["Poller"]):
-    """A TensorRT-LLM server. Each poll takes the events out of its buffer."""
+    """A TensorRT-LLM server. Each poll takes the events out of its buffer.
+
+    Some releases answer only once no event has come for 2 s, and a poll that is given up loses all that it
+    took. So a poll has no time limit, and waits in a thread of its own, where it cannot hold up closing.
+    """
 
     _polled: ClassVar[set[str]] = set()
 
@@ -127,7 +138,10 @@ class Poller(AbstractContextManager["Poller"]):
         self._route = address.path.rstrip("/").removesuffix(ROUTE) + ROUTE
         # Unlike urllib, this follows no redirect and uses no proxy: the replies hold prompts.
         kind = HTTPSConnection if address.scheme == "https" else HTTPConnection
-        self._connection = kind(address.hostname, address.port or kind.default_port, timeout=HTTP_SECONDS)
+        self._connection = kind(address.hostname, address.port or kind.default_port, timeout=CONNECT_SECONDS)
+        self._socket: socket.socket | None = None
+        self._asking = False
+        self._replies: SimpleQueue[tuple[list[Any], str | None]] = SimpleQueue()
         self._decoder = trtllm.Decoder()
         self._server = address.netloc + self._route
         if self._server in self._polled:  # as when a cell is run again
@@ -138,33 +152,59 @@ class Poller(AbstractContextManager["Poller"]):
 
     def __exit__(self, *_: object) -> None:
         self._polled.discard(self._server)
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # ends a poll that is still waiting
 
     def serve(self, stream: Stream, source: int, lock: Lock) -> None:
-        self.drain(stream, source, lock)
-        time.sleep(TICK_SECONDS)
+        if self._take_reply(stream, source, lock, TICK_SECONDS):
+            time.sleep(TICK_SECONDS)
 
     def drain(self, stream: Stream, source: int, lock: Lock) -> None:
-        values, trouble = self._poll()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for _ in range(2 if self._asking else 1):  # the reply to an earlier poll may lack the last events
+            if not self._take_reply(stream, source, lock, max(0.0, deadline - time.monotonic())):
+                with lock:
+                    stream.lost(
+                        "Listening ended before the server answered a poll, so its events are missing."
+                    )
+                return
+
+    def _take_reply(self, stream: Stream, source: int, lock: Lock, seconds: float) -> bool:
+        """Poll, unless a poll is under way. Returns whether its reply came in time."""
+        if not self._asking:
+            self._asking = True
+            threading.Thread(target=lambda: self._replies.put(self._poll()), daemon=True).start()
+        try:
+            values, trouble = self._replies.get(timeout=seconds)
+        except Empty:
+            return False
+        self._asking = False
         with lock:
             if trouble:
-                stream.say(f"A poll of the server failed: {trouble}.")
+                stream.lost(f"A poll of the server failed: {trouble}.")
             for value in values:
                 try:
                     batch = self._decoder.decode(value)
                 except TraceError:
-                    stream.say("Some items were not KV events as TensorRT-LLM sends them, and were skipped.")
+                    stream.lost("Some items were not KV events as TensorRT-LLM sends them, and were skipped.")
                 else:
                     stream.take(batch, source)
+        return True
 
     def _poll(self) -> tuple[list[Any], str | None]:
         try:
             with closing(self._connection) as connection:
+                connection.connect()
+                self._socket = connection.sock
+                connection.sock.settimeout(None)
+                connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host may vanish
                 connection.request("POST", self._route)
                 response = connection.getresponse()
                 if response.status != 200:
                     return [], f"it answered with status {response.status}"
                 return msgspec.json.decode(response.read(), type=list), None
-        except (OSError, HTTPException) as error:
-            return [], getattr(error, "strerror", None) or type(error).__name__
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             return [], "its reply was not a JSON array"
+        except (OSError, HTTPException) as error:
+            return [], json.dumps(getattr(error, "strerror", None) or type(error).__name__)

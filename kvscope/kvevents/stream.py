@@ -1,5 +1,6 @@
 """Numbered batches from any number of publishers, put in order: gaps, repeats and restarts."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import count
@@ -15,6 +16,10 @@ LIMITS = (
     "KV events name no requests, so hits, references and leaks were not checked.",
     "KV events give no order between streams or ranks, so races and drift could not show.",
 )
+REPEATED = (
+    "Some blocks were announced again while cached, and count as copies. "
+    "If vLLM's kv_cache_report_mode was full, they were only reused, and the counts are too high."
+)
 MAX_SENTENCES = 20
 REMEMBERED = 1 << 15  # batches; a publisher keeps 10,000 for replay by default
 
@@ -26,6 +31,7 @@ class Sink(Protocol):
     def emit(self, *events: Event) -> None: ...
     def step(self) -> None: ...
     def unobserved(self, sentence: str) -> None: ...
+    def incomplete(self, sentence: str) -> None: ...
 
 
 class _Publisher:
@@ -65,7 +71,7 @@ class Stream:
             return
         if batch.number < publisher.next:
             if publisher.is_past(batch):
-                self.say(f"Some batches of rank {residency.rank} came after later ones, and were left out.")
+                self.lost(f"Some batches of rank {residency.rank} came after later ones, and were left out.")
                 return
             self.restarts += 1
             self.say(f"Rank {residency.rank} numbers its batches afresh, so it was taken to have restarted.")
@@ -87,7 +93,7 @@ class Stream:
         self.batches += 1
         for change in batch.changes:
             if isinstance(change, Unknown):
-                self.say(f"Events of the unknown type {change.tag[:40]!r} were skipped.")
+                self.lost(f"Events of the unknown type {json.dumps(change.tag[:40])} were skipped.")
             else:
                 self.understood += 1
         self._record(residency, batch.changes, f"batch {batch.number}")
@@ -98,17 +104,31 @@ class Stream:
         return min((publisher.next for topics in found for publisher in topics.values()), default=0)
 
     def say(self, sentence: str) -> None:
-        """Add to what was not observed. A stream that keeps going wrong must not flood the report."""
-        if sentence not in self.flaws and len(self.flaws) <= MAX_SENTENCES:
-            full = len(self.flaws) == MAX_SENTENCES
-            self.flaws.append("The stream has more flaws than are listed here." if full else sentence)
-            self._sink.unobserved(self.flaws[-1])
+        """Add a caveat to the report. It does not mean that an event was missed."""
+        self._tell(sentence, self._sink.unobserved)
+
+    def lost(self, sentence: str) -> None:
+        """Add a gap to the report: events were missed, or may have been."""
+        self._tell(sentence, self._sink.incomplete)
+
+    def _tell(self, sentence: str, add: Callable[[str], None]) -> None:
+        """A stream that keeps going wrong must not flood the report."""
+        if sentence in self.flaws or len(self.flaws) > MAX_SENTENCES:
+            return
+        if len(self.flaws) == MAX_SENTENCES:
+            sentence, add = "The stream has more flaws than are listed here.", self._sink.incomplete
+        self.flaws.append(sentence)
+        add(sentence)
 
     def finish(self) -> None:
+        for residency in self._ranks.values():
+            self._sink.emit(*residency.release())
+        if any(residency.repeated for residency in self._ranks.values()):
+            self._sink.unobserved(REPEATED)
         if self.gaps > 1:
-            self._sink.unobserved(f"In all, {self.missed:,} batches are missing, in {self.gaps:,} gaps.")
+            self._sink.incomplete(f"In all, {self.missed:,} batches are missing, in {self.gaps:,} gaps.")
         if not self.understood:
-            self._sink.unobserved("No KV event arrived.")
+            self._sink.incomplete("No KV event arrived.")
 
     def summary(self) -> dict[str, int]:
         ranks = self._ranks.values()
@@ -124,9 +144,7 @@ class Stream:
         return {pool: blocks for rank in self._ranks.values() for pool, blocks in rank.resident.items()}
 
     def _record(self, residency: Residency, changes: list[Change], origin: str) -> None:
-        events = residency.apply(changes)
-        for event in events:
-            event.at = origin
+        events = residency.apply(changes, origin)
         self._sink.step()
         self._sink.emit(*events)
 
@@ -140,7 +158,7 @@ class Stream:
             return
         self.gaps, self.missed = self.gaps + 1, self.missed + size
         which = f"1 batch ({first:,})" if size == 1 else f"{size:,} batches ({first:,} to {number - 1:,})"
-        self.say(f"The stream of rank {rank} has a gap of {which}, so what is shown as cached may be wrong.")
+        self.lost(f"The stream of rank {rank} has a gap of {which}, so what is shown as cached may be wrong.")
 
     def _publisher(self, batch: Batch, source: int) -> _Publisher:
         topics = self._publishers.setdefault((source, batch.rank), {})
@@ -157,5 +175,5 @@ class Stream:
         rank = wanted if wanted not in self._ranks else next(n for n in count() if n not in self._ranks)
         if rank != wanted:
             self.say(f"Another publisher of rank {wanted} was heard, and is shown as rank {rank}.")
-        self._ranks[rank] = Residency(rank, self.say)
+        self._ranks[rank] = Residency(rank, self.say, self.lost)
         return self._ranks[rank]

@@ -46,7 +46,7 @@ class Driver:
     def serve(self, prompt: Prompt) -> None:
         if len(prompt.blocks) > self.capacity:
             self.oversized.append(prompt.line)
-        request = Request(f"line {prompt.line}", prompt.blocks[: self.capacity], _SAMPLING, {}, str)
+        request = Request(prompt.name, prompt.blocks[: self.capacity], _SAMPLING, {}, str)
         if self.recorder:
             self._record_arrival(self.recorder, request, prompt)
         if not self.manager.admit(request):

@@ -1,43 +1,45 @@
-"""Reading a request trace in Mooncake's format: JSON Lines, with one hash id for each block of a prompt."""
+"""Reading a request trace, which has one hash id for each block of a prompt."""
 
 import os
-from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from kvscope.analysis.words import count
+from kvscope.analysis.words import count, listing
 from kvscope.engine.settings import Positive, parse
-from kvscope.log.events import MAX_POSITION, Count
+from kvscope.log.chunks import TraceError
 from kvscope.log.files import StrPath
-from kvscope.log.jsonl import is_cut_off
+from kvscope.log.inputs import name_of, open_input
+from kvscope.log.records import Records
+from kvscope.replay import formats
 
 BLOCK_SIZE = 512
+"""Mooncake's. A file that does not give its own is taken to have this one, if its lengths allow."""
 
-
-class _Line(Struct, gc=False):
-    input_length: Count
-    hash_ids: Annotated[list[int], Meta(max_length=MAX_POSITION - 1)]
-    timestamp: float | None = None
-    output_length: Count | None = None
+_USUAL_SIZES = [1 << power for power in range(17)]
 
 
 class _Options(Struct):
-    block_size: Positive
+    block_size: Positive | None
     limit: Positive | None
 
 
-_decode = msgspec.json.Decoder(_Line).decode
+class _Request(NamedTuple):
+    line: int
+    length: int
+    hash_ids: list[int | str]
+    record: formats.Record
+    scope: int  # equal ids are equal blocks only within a scope
 
 
 class Prompt(NamedTuple):
     line: int
     length: int  # in tokens
     blocks: list[int]  # places in `Workload.hash_ids`, since an id can be wider than a trace's tokens
+    name: str  # "line 3" or, where requests share a line, "request 3"
 
 
 @dataclass(repr=False)
@@ -47,7 +49,7 @@ class Workload:
     name: str
     block_size: int
     prompts: list[Prompt] = field(default_factory=list)
-    hash_ids: list[int] = field(default_factory=list)  # each once, in order of first use
+    hash_ids: list[int | str] = field(default_factory=list)  # one for each block, in order of first use
     room: int = 0  # with this many blocks, nothing is ever evicted
     notes: list[str] = field(default_factory=list)
 
@@ -56,88 +58,72 @@ class Workload:
         return f"<Workload {self.name}: {count(len(self.prompts), 'request')}, {ids}>"
 
 
-def read(path: StrPath, *, block_size: int = BLOCK_SIZE, limit: int | None = None) -> Workload:
-    """The first `limit` requests of a file in which a hash id stands for `block_size` tokens."""
+def read(path: StrPath, *, block_size: int | None = None, limit: int | None = None) -> Workload:
+    """The first `limit` requests of a file, which may be compressed. "-" is stdin.
+
+    `block_size` is the tokens that a hash id stands for. By default, the file says or its lengths show.
+    """
     options = parse(_Options, {"block_size": block_size, "limit": limit})
-    workload = Workload(os.path.basename(path), options.block_size)
-    try:
-        with open(path, "rb") as file:
-            _gather(islice(_lines(file, workload), options.limit), workload)
+    workload = Workload(os.path.basename(name_of(path)), options.block_size or 0)
+    with open_input(path) as file:
+        records = Records(file, formats.TELLTALE)
+        _gather(islice(_requests(records, workload), options.limit), workload)
         if not workload.prompts:
-            raise ValueError(
-                "the file is cut off in its first request" if workload.notes else "the file has no requests"
-            )
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+            if records.cut:
+                raise TraceError("the file is cut off in its first request")
+            if records.passed_over:
+                raise TraceError(
+                    f"no line is a JSON object with `hash_ids`, so the file {formats.NO_PREFIXES}"
+                )
+            raise TraceError("the file has no requests")
+        workload.notes += records.remarks
+        workload.block_size = workload.block_size or _infer_block_size(workload)
+        _check_lengths(workload.prompts, workload.block_size)
     return workload
 
 
-def _lines(file: Iterable[bytes], workload: Workload) -> Iterator[tuple[int, _Line]]:
-    cut = None
-    for number, text in enumerate(file, 1):
-        text = text.removeprefix(BOM_UTF8).strip()  # files that were joined have a mark each
-        if not text:
-            continue
-        if cut:
-            raise ValueError(f"line {cut}: it is cut off, and more lines follow")
-        try:
-            line = _decode(text)
-            _check_length(line, workload.block_size)
-        except (ValueError, RecursionError) as error:
-            if not is_cut_off(text):
-                raise ValueError(f"line {number}: {_explain(text, error)}") from None
-            cut = number
-        else:
-            yield number, line
-    if cut:
-        workload.notes.append(f"Line {cut} is cut off, and was left out.")
+def _requests(records: Records, workload: Workload) -> Iterator[_Request]:
+    for number, (line, record) in enumerate(records.each(formats.decode), 1):
+        workload.block_size = workload.block_size or record.block_size or 0
+        if record.block_size not in (None, workload.block_size):
+            raise TraceError(
+                f"line {line}: its `block_size` is {record.block_size}, not {workload.block_size}"
+            )
+        for length, hash_ids in record.requests:
+            yield _Request(line, length, hash_ids, record, number if record.own_ids else 0)
+    if records.cut:
+        workload.notes.append(f"Line {records.cut} is cut off, and was left out.")
 
 
-def _check_length(line: _Line, size: int) -> None:
-    """A last, partial block may have an id or not. Any other count means that the block size is wrong."""
-    ids, length = len(line.hash_ids), line.input_length
-    if ids and not length // size <= ids <= -(-length // size):
-        raise ValueError(
-            f"{count(length, 'token')} make {count(-(-length // size), 'block')} of {size}, but it has "
-            f"{count(ids, 'hash id')}; if an id stands for another number of tokens, set the block size"
-        )
-
-
-def _explain(text: bytes, error: Exception) -> str:
-    if not text.startswith(b"{") or b"\0" in text:
-        return "this is not a request trace, which has one JSON object a line in UTF-8"
-    if isinstance(error, msgspec.ValidationError):
-        cause, _, place = str(error).partition(" - at `$.")
-        cause = cause.replace("Object missing required field", "it lacks the field")
-        return f"{'`' + place + ': ' if place else ''}{cause[:1].lower()}{cause[1:]}"
-    if isinstance(error, (msgspec.DecodeError, UnicodeError, RecursionError)):
-        return f"it is not one JSON object in UTF-8 ({error})"
-    return str(error)
-
-
-def _gather(lines: Iterable[tuple[int, _Line]], workload: Workload) -> None:
-    places: dict[int, int] = {}
+def _gather(requests: Iterable[_Request], workload: Workload) -> None:
+    scopes: dict[int, dict[int | str, int]] = {}
     parents: list[int] = []
     unchained = early = None
     latest = float("-inf")
-    for number, line in lines:
-        blocks = [places.setdefault(hash_id, len(places)) for hash_id in line.hash_ids]
-        chained = True
-        for parent, block in zip([-1, *blocks], blocks, strict=False):
+    for line, length, hash_ids, record, scope in requests:
+        places, blocks = scopes.setdefault(scope, {}), []
+        chained, parent = True, -1
+        for hash_id in hash_ids:
+            block = places.setdefault(hash_id, len(parents))
             if block == len(parents):
                 parents.append(parent)
+                workload.hash_ids.append(hash_id)
             elif parents[block] != parent:
                 chained = False
+            blocks.append(block)
+            parent = block
         if not chained:
-            unchained = unchained or number
+            unchained = unchained or line
             workload.room += len(blocks)  # at most this many repeat an id under a new prefix
-        if line.timestamp is not None:
-            if line.timestamp < latest:
-                early = early or number
-            latest = line.timestamp
-        workload.prompts.append(Prompt(number, line.input_length, blocks))
-    workload.hash_ids = list(places)
-    workload.room += len(places)
+        if record.timestamp is not None:
+            if record.timestamp < latest:
+                early = early or line
+            latest = record.timestamp
+        workload.prompts.append(Prompt(line, length, blocks, f"line {line}"))
+    workload.room += len(parents)
+    if len({prompt.line for prompt in workload.prompts}) < len(workload.prompts):
+        numbered = enumerate(workload.prompts, 1)
+        workload.prompts = [prompt._replace(name=f"request {number}") for number, prompt in numbered]
     if unchained:
         workload.notes.append(
             f"The hash ids are not prefix-chained, first on line {unchained}. "
@@ -145,3 +131,37 @@ def _gather(lines: Iterable[tuple[int, _Line]], workload: Workload) -> None:
         )
     if early:
         workload.notes.append(f"Timestamps go back, first on line {early}. Requests ran in the file's order.")
+    if len(scopes) > 1:
+        workload.notes.append(f"The {len(scopes):,} sessions ran one after another, and share no block.")
+
+
+def _fits(prompt: Prompt, size: int) -> bool:
+    """A last, partial block may have an id or not. Any other count means that the block size is wrong."""
+    return not prompt.blocks or prompt.length // size <= len(prompt.blocks) <= -(-prompt.length // size)
+
+
+def _infer_block_size(workload: Workload) -> int:
+    sizes = [size for size in _USUAL_SIZES if all(_fits(prompt, size) for prompt in workload.prompts)]
+    if sizes == [BLOCK_SIZE] or not sizes:  # if none fits, the check of lengths will name a line
+        return BLOCK_SIZE
+    if len(sizes) > 1 and BLOCK_SIZE not in sizes:
+        raise TraceError(
+            f"its lengths fit blocks of {listing(map(str, sizes))} tokens alike: set the block size"
+        )
+    size = BLOCK_SIZE if BLOCK_SIZE in sizes else sizes[0]
+    reason = (
+        "the only power of two that fits its lengths" if sizes == [size] else "though other sizes fit too"
+    )
+    workload.notes.append(f"The file gives no block size. It was taken to be {size}, {reason}.")
+    return size
+
+
+def _check_lengths(prompts: list[Prompt], size: int) -> None:
+    for prompt in prompts:
+        if not _fits(prompt, size):
+            raise TraceError(
+                f"{prompt.name}: {count(prompt.length, 'token')} make "
+                f"{count(-(-prompt.length // size), 'block')} of {size}, but it has "
+                f"{count(len(prompt.blocks), 'hash id')}; "
+                "if an id stands for another number of tokens, set the block size"
+            )

@@ -1,14 +1,16 @@
 """`kvscope.load`."""
 
 from kvscope.kvevents import captures
+from kvscope.log import reading
 from kvscope.log.files import StrPath
-from kvscope.log.reading import read_log
+from kvscope.log.inputs import open_input
 from kvscope.trace.trace import Trace
 
 
 def load(path: StrPath) -> Trace:
     """Open a trace, an event log or a capture of KV events, whatever its name.
 
-    Bad input raises `TraceError`.
+    It may be compressed, and "-" is stdin. Bad input raises `TraceError`.
     """
-    return Trace(captures.read(path) if captures.is_capture(path) else read_log(path))
+    with open_input(path) as file:
+        return Trace(captures.read(file) if captures.is_capture(file.head) else reading.read(file))

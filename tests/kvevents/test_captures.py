@@ -1,5 +1,6 @@
 """Captures of real engines, and files as they get damaged."""
 
+import gzip
 import json
 import random
 from collections import Counter
@@ -71,7 +72,7 @@ def test_samples(name, file, tmp_path):
 
 
 def test_command(capsys):
-    assert main(["check", "--json", str(CAPTURES / "vllm-0.36.0-e2e/frames.msgpack")]) == 0
+    assert main(["check", "--json", str(CAPTURES / "vllm-0.36.0-e2e/frames.msgpack")]) == 3
     summary = json.loads(capsys.readouterr().out)["summary"]
     assert (summary["blocks_stored"], summary["blocks_removed"]) == (51, 36)
 
@@ -100,10 +101,27 @@ def test_saved_in_other_ways(opened):
         msgspec.msgpack.encode(messages) + replayed,
         b"\xef\xbb\xbf\r\n" + text.replace(b"\n", b"\r\n\r\n"),
         json.dumps([json.loads(line) for line in text.splitlines()], indent=1, sort_keys=True).encode(),
+        gzip.compress(text),
+        gzip.compress(replayed),
+        b"".join(b"INFO up\n(EngineCore pid=7) " + line for line in text.splitlines(keepends=True)),
     ):
         trace = opened(content)
         assert counts(trace) == (51, 36)
         assert "cut off" not in said(trace)
+
+
+@pytest.mark.parametrize("file", ["events.jsonl", "replay_frames.msgpack"])
+def test_a_compressed_capture_that_lacks_its_end_is_a_gap(opened, file):
+    data = gzip.compress((CAPTURES / "vllm-0.36.0-sched-bs16" / file).read_bytes())
+    assert any("cut off" in gap for gap in opened(data[:-4]).check().gaps)
+
+
+def test_events_that_python_printed(opened):
+    events = trt_events()
+    text = f"[]\nLoading the model\nGot 3 events: {events[:3]}\n{events[3:]}\n"
+    assert list(opened(text.encode())) == list(opened(json.dumps(events).encode()))
+    with pytest.raises(TraceError, match="line 4: it is neither JSON nor a whole list"):
+        opened(text[:-20].encode())
 
 
 def test_every_cut(opened):
@@ -140,8 +158,8 @@ def test_every_cut(opened):
         ([message(0, {"type": "BlockRemoved"})], "block_hashes"),
         (b'{"event_id": 0, "data": {}}', "has no `type`"),
         (
-            b'{"event_id": 0, "data": {"type": "removed", "block_hashes": []}}\noops\n',
-            "message 2: .* not JSON",
+            b'{"event_id": 0, "data": {"type": "removed", "block_hashes": []}}\n{"event_id": oops}\n',
+            "line 2: .* not JSON",
         ),
     ],
 )
@@ -187,7 +205,7 @@ def test_fuzz(opened, tmp_path, full):
             assert refusal.startswith(f"{tmp_path / 'capture'}: ")
             continue
         assert "no slots" in said(trace)
-        trace.save(tmp_path / "saved")
+        trace.save(tmp_path / "saved", force=True)
         assert counts(kvscope.load(tmp_path / "saved")) == counts(trace)
         state = final(trace)
         assert sum(state.resident.values()) == held(state).total()

@@ -125,7 +125,7 @@ def test_two_engines_on_one_socket(opened):
 def test_unknown_types(opened):
     trace = opened([message(0, {"type": "BlockPinned"}, ["BlockWarmed", 1], stored([1]))])
     assert counts(trace) == (1, 0)
-    assert all(f"'{tag}' were skipped" in said(trace) for tag in ("BlockPinned", "BlockWarmed"))
+    assert all(f'"{tag}" were skipped' in said(trace) for tag in ("BlockPinned", "BlockWarmed"))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_trtllm_ranks_windows_and_gaps(opened):
     assert held(state) == {("GPU", "ab12"): 1, ("GPU/1@1", "ab12/1@1"): 1}
     assert state.nodes["ab12"].identity == {"salt": "s", "media": ["ff"]}
     assert "rank 1 has a gap of 2 batches" in said(trace)
-    assert "'novel'" in said(trace)
+    assert '"novel"' in said(trace)
 
 
 def test_keyed_values_narrate():
@@ -181,3 +181,33 @@ def test_cuts_and_anonymous_writes_narrate():
     assert sentences[0].startswith("Earlier steps were cut")
     assert sentences[-1] == "1 slot is written to gpu block 0, for no known request."
     assert state.blocks["gpu"][0].tokens == [7, None]
+
+
+def test_pools_take_their_block_size_from_stored_blocks(opened):
+    def sizes(content):
+        return [(pool.pool, pool.blocks, pool.block_size) for _, pool in opened(content).events("pool")]
+
+    assert sizes(json.dumps(trt_events()).encode()) == [("GPU", 8, 2), ("CPU", 16, 2)]
+    assert sizes(json.dumps(trt_events()[:1]).encode()) == [("GPU", 8, 1), ("CPU", 16, 1)]
+    assert sizes([message(40, removed([5])), message(41, stored([7], size=16))]) == [("GPU", 0, 16)]
+    partial_first = [trt(n, "stored", blocks=[trt_block(n, range(size))]) for n, size in enumerate([3, 32])]
+    assert "more tokens than the 3" in said(opened(json.dumps(partial_first).encode()))
+
+
+@pytest.mark.parametrize(
+    ("messages", "words", "is_gap"),
+    [
+        ([message(0, stored([1])), message(2, stored([2]))], "has a gap", True),
+        ([message(n, stored([n])) for n in (0, 2, 1)], "were left out", True),
+        ([message(0, stored([1]), {"type": "BlockPinned"})], "unknown type", True),
+        ([message(0, stored([1]), removed([2]))], "never announced", True),
+        ([message(9, stored([1]))], "starts at batch 9", False),
+        ([message(0, stored([1], tokens=[]))], "without tokens", False),
+        ([message(0, stored([1]), stored([1]))], "kv_cache_report_mode", False),
+        ([message(0, stored([1], medium="CPU"), CLEARED)], "may keep what it has offloaded", False),
+    ],
+)
+def test_missed_events_are_gaps_and_the_rest_are_caveats(opened, messages, words, is_gap):
+    report = opened(messages).check()
+    (sentence,) = (sentence for sentence in report.not_observed if words in sentence)
+    assert (sentence in report.gaps) == is_gap

@@ -2,9 +2,11 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -210,6 +212,8 @@ def trtllm(replies):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             status, body = replies.pop(0) if replies else (200, "[]")
+            if callable(body):
+                body = body()
             self.send_response(status if self.path == "/kv_cache_events" else 404)
             self.end_headers()
             self.wfile.write(body.encode())
@@ -240,6 +244,37 @@ def test_polling(route):
             kvscope.listen(address)
     assert final(listener.trace).resident == {"GPU": 1, "CPU": 1}
     assert all(words in said(listener.trace) for words in ("status 503", "not a JSON array", "were skipped"))
+
+
+def test_a_busy_server_may_take_any_time_to_answer(monkeypatch):
+    for limit in [name for name in vars(sources) if name.endswith("_SECONDS") and name != "CLOSE_SECONDS"]:
+        monkeypatch.setattr(sources, limit, 0.2)
+    asked, events = threading.Event(), trt_events()
+
+    def slowly():
+        asked.set()
+        time.sleep(1)
+        return json.dumps(events[:3])
+
+    replies = [(200, slowly), (200, json.dumps(events[3:]))]
+    with trtllm(replies) as address, kvscope.listen(address) as listener:
+        assert asked.wait(120)  # so it is closed in the middle of that poll
+    assert (listener.summary()["batches"], listener.flaws) == (len(events), [])
+
+
+def test_closing_does_not_wait_for_a_server_that_never_answers(monkeypatch):
+    monkeypatch.setattr(sources, "CLOSE_SECONDS", 0.1, raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        listener = kvscope.listen(f"http://127.0.0.1:{server.getsockname()[1]}")
+        with server.accept()[0] as connection:
+            connection.settimeout(20)
+            assert connection.recv(4) == b"POST"
+            began = time.monotonic()
+            listener.close()
+            assert time.monotonic() - began < 20
+            while connection.recv(1024):  # until the poll hangs up
+                pass
+    assert any("before the server answered" in gap for gap in listener.trace.check().gaps)
 
 
 def command(*arguments):
