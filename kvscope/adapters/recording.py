@@ -21,6 +21,7 @@ from kvscope.adapters.trimming import Trimmer
 from kvscope.log import events as ev
 from kvscope.log import jsonl
 from kvscope.log.files import StrPath, check_target
+from kvscope.log.streaming import StreamedLog, fatal_error
 from kvscope.trace import Recorder, Trace
 from kvscope.trace.private import Key, Labeller
 
@@ -73,8 +74,11 @@ class Recording:
                 # It runs after `close`, and never in a forked child.
                 Finalize(self, rmtree, (path.parent, True), exitpriority=0)
             self._trimmer = Trimmer(Path(path).absolute(), last_steps)
-        self._recorder = Recorder(path, force=force)
-        self.trace.log.on_failure = self.fail
+        self._recorder = Recorder()
+        if path is not None:
+            log = StreamedLog(path, force)
+            log.on_failure = self.fail
+            self._recorder.continue_in(log)
         self._lock = threading.RLock()
         self._actions: list[Callable[[], object]] = []
         self._said: set[str] = set()
@@ -85,7 +89,7 @@ class Recording:
         _open.add(self)
         if path is not None:
             # Unlike atexit, this also runs when a multiprocessing child ends, and engines live in those.
-            self._at_exit = Finalize(None, self.close, exitpriority=100)
+            self._at_exit = Finalize(None, self._close_at_exit, exitpriority=100)
 
     @property
     def trace(self) -> Trace:
@@ -245,26 +249,29 @@ class Recording:
     def _stop(self, cause: str) -> None:
         with self._lock:
             sentence = f"Recording stopped early ({cause}). Nothing after that was seen."
+            log = self.trace.log
             for _ in range(2):
                 try:
                     self.emit(ev.Note(ev.INCOMPLETE, sentence, public=True))
                     self._recorder.flush()
                     break
                 except Exception as error:
-                    self.trace.log.drop_tail()
+                    log.drop_tail()
                     if isinstance(error, OSError):  # a full disk; else it was an event that cannot be stored
-                        self.trace.log.break_off(f"recording stopped early ({cause})")
+                        log.break_off(f"recording stopped early ({cause})")
                         break
             self.stopped = self.stopped or f"stopped: {cause}"
+
+    def _close_at_exit(self) -> None:
+        self.__exit__(None, fatal_error(), None)
 
     def _disown(self) -> None:
         self.stopped, self._lock, self._trimmer = "it belongs to the parent process", threading.RLock(), None
         self._closed = True
-        self.trace.log.disown()
 
 
 def _after_fork() -> None:
-    """A child shares its parent's files, and must write nothing to them."""
+    """A child has a copy of the engine and its hooks, but the recording is the parent's."""
     for recording in _open:
         recording._disown()
 

@@ -18,7 +18,7 @@ import msgspec
 from kvscope.adapters.plugins import VARIABLE
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.trimming import discard_drafts
-from kvscope.log.store import mark_stopped
+from kvscope.log.streaming import mark_stopped
 from kvscope.trace import load
 from kvscope.trace.merge import merge
 

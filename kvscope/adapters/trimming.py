@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvscope.log.reading import read_log
 from kvscope.log.store import EventLog
+from kvscope.log.streaming import StreamedLog
 from kvscope.trace.cutting import cut, span
 
 LEAST_BYTES = 1 << 20
@@ -66,7 +67,8 @@ class Trimmer:
         with self._path.open("rb") as old, self._draft.open("ab") as new:
             old.seek(taken)
             new.write(old.read())
-        trimmed = EventLog.resume(self._draft)
+        trimmed = StreamedLog.resume(self._draft)
+        trimmed.on_failure = getattr(log, "on_failure", None)
         self._draft.replace(self._path)
         self._first, self._due = first, trimmed.size + max(trimmed.size, LEAST_BYTES)
         return trimmed
@@ -79,7 +81,7 @@ def discard_drafts(path: Path) -> None:
 
 
 def _trim(log: EventLog, draft: Path, stop: int, first: int) -> None:
-    cut(log, span(log, first, None)[0], stop, EventLog(draft), growing=True)
+    cut(log, span(log, first, None)[0], stop, StreamedLog(draft), growing=True)
 
 
 if __name__ == "__main__":

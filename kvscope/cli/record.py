@@ -40,12 +40,14 @@ def _run(args: argparse.Namespace) -> int:
         lock = Path(folder, "lock")
         lock.touch()
         order = servers.Order(str(path), args.prompts, args.last_steps, key, str(lock))
-        create(args.output, args.force).close()  # now, since a server may take minutes to start
+        # Take the name now, since a server may need minutes to start. An old file stays until then.
+        if new := not (args.force and path.exists()):
+            create(args.output).close()
         try:
             ending = servers.run(args.command, order)
             ended, status = order.await_writers(), ending.status
         finally:
-            if not (files := order.files()):
+            if not (files := order.files()) and new:
                 path.unlink(missing_ok=True)
     if not files:
         say(

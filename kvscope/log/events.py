@@ -106,6 +106,7 @@ class Checked(Event):
 
     findings: list[Finding] = []
     ranks: list[Count] = []
+    covered: list[str] = []
     unchecked_hit_tokens: Count = 0
     dropped: Count = 0  # how many events followed
     # The rest say what the lines after this one can no longer be checked against.

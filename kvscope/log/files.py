@@ -11,8 +11,11 @@ from typing import IO
 
 StrPath = str | os.PathLike[str]
 
-_REPORT_SUFFIXES = (".html", ".htm", ".md", ".markdown", ".pftrace", ".perfetto", ".perfetto-trace")
-_RECORDING_STARTS = (b"\x89KVSCOPE", b"{")
+REPORT_FORMATS = {
+    **dict.fromkeys((".html", ".htm"), "html"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".pftrace", ".perfetto", ".perfetto-trace"), "perfetto"),
+}
 
 
 def _refusal(path: StrPath) -> FileExistsError:
@@ -31,8 +34,10 @@ def check_target(path: StrPath, force: bool = False) -> None:
         raise OSError(f"cannot write {os.fspath(path)}: it is not a regular file")
     if target.exists() and not force:
         with target.open("rb") as file:
-            head = file.read(8)
-        if head and (target.suffix.lower() not in _REPORT_SUFFIXES or head.startswith(_RECORDING_STARTS)):
+            head = file.read(2)
+        # Whatever its name, a log starts as JSON does, and a trace or a compressed file with other than text.
+        is_report = target.suffix.lower() in REPORT_FORMATS and head.isascii() and head[:1] not in b"{["
+        if head and not is_report:
             raise _refusal(path)
 
 

@@ -31,6 +31,7 @@ class Site(Struct, frozen=True):
     step: int | None
     text: str
     at: str | None
+    public: bool = True  # if not, the text ends with " = " and a value that may hold tokens
 
     @property
     def when(self) -> str:
@@ -53,6 +54,8 @@ class Finding(Struct, kw_only=True):
     repeats: int = 0
     elsewhere: list["Finding"] = []  # the repeats that involve other source lines; `repeats` counts them too
     consequences: list["Finding"] = []
+    cause_id: str = ""  # a hash of its kind and source lines, by which a later check knows it again
+    ignored: bool = False  # it was set aside when its trace was exported
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)

@@ -4,42 +4,30 @@ import os
 import threading
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from io import BytesIO
 from itertools import chain
 from tempfile import TemporaryFile
-from time import monotonic, sleep
-from typing import IO, Self
+from typing import IO
 
 from kvscope.log import chunks, jsonl
 from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import Chunk, TraceError
 from kvscope.log.events import INCOMPLETE, UNOBSERVED, Event, Note
-from kvscope.log.files import StrPath, create, replacing, write_at
+from kvscope.log.files import StrPath, replacing, write_at
 from kvscope.log.validation import Validator
 
 CHUNK_EVENTS = 4096
 SPILL_BYTES = 1 << 22
-FLUSH_SECONDS, IDLE_SECONDS = 1.0, 0.1
 
 
 class EventLog:
-    """Events by index. Full chunks go to `path` if there is one, else to a temporary file.
+    """Events by index. Full chunks are compressed, and go to a temporary file once they take much room."""
 
-    A `path` gets each event within a second, in the text form if it ends in .jsonl.
-    """
-
-    def __init__(self, path: StrPath | None = None, force: bool = False) -> None:
-        stream = None if path is None else self._own(create(path, force))
-        self._text = stream if path is not None and jsonl.is_named(path) else None
-        self._file = BytesIO() if stream is None or self._text else stream
-        self._streaming, self._flusher_runs = stream is not None, False
-        self.on_failure: Callable[[Exception], object] | None = None
-        """Told of an error in a flush that no caller asked for. Its events stay for the next flush."""
+    def __init__(self) -> None:
+        self._file: IO[bytes] = BytesIO()
         self._store(0, chunks.preamble(chunks.PREAMBLE_BYTES))
         self._saves: set[object] = set()
-        self._printed = (0, 0)  # the events in the text file, and its size
         self._chunks: list[Chunk] = []
         self._tail: list[Event] = []
         self._sealed = 0
@@ -51,16 +39,6 @@ class EventLog:
         """Gaps that no event tells of, such as that the file was cut off. They make a check incomplete."""
         self.remarks: list[str] = []
         """Sentences for the report that leave the verdict as it is, such as which fields were ignored."""
-
-    @classmethod
-    def resume(cls, path: StrPath) -> Self:
-        """Go on writing a trace file of our own making."""
-        log = cls()
-        log._file, log._streaming = log._own(open(path, "r+b", buffering=0)), True  # noqa: SIM115
-        for chunk in chunks.scan(log._file):
-            log._take(chunk)
-        log._state_size(0)
-        return log
 
     @property
     def size(self) -> int:
@@ -94,43 +72,23 @@ class EventLog:
         """Forget what has not been flushed."""
         self._tail = []
 
-    def disown(self) -> None:
-        """Write nothing more to the file. It takes no lock, since a forked child may find that held."""
-        self._tail, self._text, self._streaming, self._lock = [], None, False, threading.RLock()
-
     def break_off(self, note: str) -> None:
-        """Give up a file that can take no more, and leave it so that a reader sees that it is cut."""
-        with self._lock, suppress(OSError):
-            self.notes.append(note)
-            try:
-                if self._text:
-                    self._text.truncate(max(self._printed[1] - len(b"}\n"), 0))
-                self._state_size(chunks.MAX_CHUNK_BYTES)
-            finally:
-                self.disown()
+        """The disk can take no more, so no more events will come."""
+        self.notes.append(note)
 
     def append(self, event: Event) -> None:
         self.extend((event,))
 
     def extend(self, events: Sequence[Event]) -> None:
         with self._lock:
-            if self._streaming and events and not self._tail:
-                self._flush_soon()
             self._tail += events
             if len(self._tail) >= CHUNK_EVENTS:
                 self.flush()
 
     def flush(self) -> None:
-        """Write out the events in memory. A crash loses nothing before this point."""
         with self._lock:
             if self._tail:
                 self.seal(self._tail)
-            self._state_size(0)
-            printed, size = self._printed
-            if self._text and printed < self._sealed:  # all that it lacks, should an earlier try have failed
-                data = jsonl.encode(list(self.between(printed, self._sealed)))
-                write_at(self._text, size, data)
-                self._printed = (self._sealed, size + len(data))
 
     def save(self, path: StrPath, force: bool = False) -> None:
         """Write an event log if the name ends in .jsonl, else a trace file. `notes` become its last lines."""
@@ -187,32 +145,6 @@ class EventLog:
         # Not at exit: a recording that closes then, or a view's thread, still needs the file.
         weakref.finalize(self, file.close).atexit = False
         return file
-
-    def _state_size(self, missing: int) -> None:
-        if self._streaming and not self._text:
-            write_at(self._file, 0, chunks.preamble(self._end + missing))
-
-    def _flush_soon(self) -> None:
-        with suppress(OSError):  # the flush will fail too, and say so
-            self._state_size(1)
-        if not self._flusher_runs:
-            with suppress(RuntimeError):  # no thread starts while Python exits, and all is flushed then
-                threading.Thread(target=self._flush_when_due, name="kvscope-flush", daemon=True).start()
-                self._flusher_runs = True
-
-    def _flush_when_due(self) -> None:
-        """Once no more events come, or else within a second."""
-        seen, deadline = -1, monotonic() + FLUSH_SECONDS - IDLE_SECONDS
-        while seen != len(self) and monotonic() < deadline:
-            seen = len(self)
-            sleep(IDLE_SECONDS)
-        try:
-            with self._lock:
-                self._flusher_runs = False
-                self.flush()
-        except Exception as error:
-            if self.on_failure:
-                self.on_failure(error)
 
     def _store(self, offset: int, data: bytes) -> None:
         # Not a SpooledTemporaryFile: that loses what it held if the disk is full when it rolls over.
@@ -279,10 +211,3 @@ def _stamp(path: StrPath) -> tuple[int, ...] | None:
         return None
     stat = os.stat(path)
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
-
-
-def mark_stopped(path: StrPath) -> None:
-    """Its writer was stopped on purpose, so the events that it had not flushed yet make no gap."""
-    with open(path, "r+b", buffering=0) as file:
-        if chunks.stated_size(file) == (size := file.seek(0, 2)) + 1:
-            write_at(file, 0, chunks.preamble(size))

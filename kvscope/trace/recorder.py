@@ -13,9 +13,10 @@ import msgspec
 from kvscope import live
 from kvscope.log import jsonl
 from kvscope.log.chunks import TraceError
-from kvscope.log.events import OPS, Event, Step
+from kvscope.log.events import OPS, Error, Event, Step
 from kvscope.log.files import StrPath
 from kvscope.log.store import EventLog
+from kvscope.log.streaming import StreamedLog, fatal_error
 from kvscope.log.validation import Validator
 from kvscope.trace.source import caller
 from kvscope.trace.trace import Trace
@@ -49,15 +50,16 @@ class Recorder:
     """
 
     def __init__(self, path: StrPath | None = None, *, force: bool = False) -> None:
-        self._log = EventLog(path, force)
+        self._log = EventLog() if path is None else StreamedLog(path, force)
         self._origin = perf_counter()
         self._validator = Validator()
         self._validated = 0
         self._lock = threading.RLock()
         self.trace = Trace(self._log)
         self.current_step: int | None = None
+        self._left = False  # its `with` block
         if path is not None:
-            weakref.finalize(self, self._log.flush)  # also runs when the interpreter exits
+            weakref.finalize(self, _finish, self._log, weakref.ref(self))  # also when the interpreter exits
 
     def now(self) -> float:
         """Seconds since recording began."""
@@ -81,7 +83,6 @@ class Recorder:
     def continue_in(self, log: EventLog) -> None:
         """Append to another log from now on, and make `trace` that log's."""
         if log is not self._log:
-            log.on_failure = self._log.on_failure
             self._log, self.trace = log, Trace(log)
 
     def __enter__(self) -> Self:
@@ -90,9 +91,9 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if isinstance(error, Exception):
-                message = "".join(format_exception_only(error)).strip()
-                self.error(message.encode(errors="backslashreplace").decode()[:10_000])
+                self.error(_describe(error))
         finally:
+            self._left = True
             self.flush()
 
     def _add(self, kind: type[Event], args: tuple[Any, ...], fields: dict[str, Any]) -> None:
@@ -119,6 +120,18 @@ class Recorder:
     if TYPE_CHECKING:
 
         def __getattr__(self, op: str) -> Callable[..., None]: ...
+
+
+def _describe(error: Exception) -> str:
+    return "".join(format_exception_only(error)).strip().encode(errors="backslashreplace").decode()[:10_000]
+
+
+def _finish(log: EventLog, reference: "weakref.ref[Recorder]") -> None:
+    """If the recorder is still alive, the program is exiting, and may be dying in the middle of its run."""
+    recorder, error = reference(), fatal_error()
+    if recorder and error and not recorder._left and len(log) and log[-1].op not in ("end", "error"):
+        log.append(Error(_describe(error), rank=log[-1].rank, step=recorder.current_step))
+    log.flush()
 
 
 def _verb(op: str, kind: type[Event]) -> Callable[..., None]:

@@ -25,11 +25,12 @@ _CLASSES = {
     # The Labeller has replaced or emptied these.
     "labelled": "tokens texts logits spans digests node nodes parent partial key",
     "request": "request by",
+    "holder": "holder",
     "pool": "pool src dst",
     "stream": "stream",
     "streams": "ordered",
     "event": "event",
-    "name": "holder group what reason tier source clock digest",
+    "name": "group what reason tier source clock digest",
     "keys": "identity options hits decided",
     "identifier": "id of launch row",
     "time": "t end timing.start",
@@ -39,7 +40,7 @@ _CLASSES = {
     "settings": "settings",
     "value": "value",
     "error": "message",
-    "kinds": "cut.findings",
+    "kinds": "cut.findings covered",
     "findings": "checked.findings",
     "emptied": "history",  # a hash of values that are now keyed
 }
@@ -47,7 +48,6 @@ FIELDS = {field: kind for kind, fields in _CLASSES.items() for field in fields.s
 """How each field is exported, by "op.field" or else by its name alone."""
 
 _SMALL = 10_000
-_VALUE = re.compile(r"(rank [0-9]+: )(.*?) = (.*?)(?=\. Rank [0-9]+ has no such line\.$|$)", re.DOTALL)
 _NODE = re.compile(r'(?<=node )("(?:[^"\\]|\\.)*"|\S+)(?= (leaves|in|from) )')
 
 
@@ -63,9 +63,7 @@ class Sharer:
         self.labeller = Labeller(key)
         self.names = Names(None if key is None else self.labeller.tag, keep=names)
         self._identifiers: dict[ev.Name, int] = {}
-        self._public: set[str] = set()  # the `what` of notes and decisions whose values may stay
         self._origin: float | None = None
-        self._event = ev.Event()
         self._changes = {kind: self._plan(kind) for kind in ev.OPS.values()}
 
     def copy(self, trace: Trace) -> Trace:
@@ -75,8 +73,6 @@ class Sharer:
             ranks.add(event.rank)
             if isinstance(event, ev.Request):
                 self.names.request(event.request)
-            elif isinstance(event, ev.Note | ev.Decide) and event.public:
-                self._public.add(event.what)
             elif isinstance(event, ev.Checked):
                 ranks.update(event.ranks)
                 dropped = max(dropped, event.dropped)
@@ -88,24 +84,21 @@ class Sharer:
         if not keyed:  # `merge` and `compare` must be able to tell which logs share a key
             shared.append(self._hide(ev.Config("log", **last)))
         # Keyed digests and values say less than the real ones, so the findings are those of the original.
-        report = trace.check_all()
-        if report.findings:
+        report = trace.check()
+        if findings := [*report.findings, *rewritten(report.ignored, lambda one: replace(one, ignored=True))]:
             unchecked = report.summary["unchecked_hit_tokens"]
-            shared.append(self._hide(ev.Checked(report.findings, sorted(ranks), unchecked, dropped, **last)))
+            shared.append(
+                self._hide(ev.Checked(findings, sorted(ranks), report.covered, unchecked, dropped, **last))
+            )
         shared.notes += [self.names.sentence(note, public=True) for note in log.notes]
         shared.remarks += [self.names.sentence(remark, public=True) for remark in log.remarks]
-        copy = Trace(shared)
-        copy.ignore(*map(self._rule, trace.ignored))
-        return copy
-
-    def _rule(self, rule: str) -> str:
-        kind, at, place = rule.partition("@")
-        return f"{kind}@{self.names.place(place)}" if at else rule
+        return Trace(shared)
 
     def _plan(self, kind: type[ev.Event]) -> list[tuple[str, Callable[[Any], Any]]]:
         name = self.names.name
         changes: dict[str, Callable[[Any], Any]] = {
             "request": self.names.request,
+            "holder": self.names.holder,
             "pool": lambda pool: name(pool, "pool"),
             "stream": lambda stream: name(stream, "stream"),
             "streams": lambda streams: [name(stream, "stream") for stream in streams],
@@ -118,19 +111,22 @@ class Sharer:
             "layout": self._layout,
             "keyed": self.labeller.keyed,
             "settings": self._settings,
-            "value": self._value,
             "error": self.names.error,
             "kinds": lambda kinds: [kind for kind in kinds if is_safe(kind)],
             "findings": lambda findings: rewritten(findings, self._finding),
             "emptied": lambda _: {},
         }
         return [
-            (field, changes[how]) for field, how in classes(kind).items() if how not in ("kept", "labelled")
+            (field, changes[how])
+            for field, how in classes(kind).items()
+            if how not in ("kept", "labelled", "value")
         ]
 
     def _hide(self, original: ev.Event) -> ev.Event:
-        self._event = event = replace(original)
+        event = replace(original)
         self.labeller.hide([event])
+        if isinstance(event, ev.Note | ev.Decide):
+            event.value = self._value(event)
         for field, change in self._changes[type(event)]:
             if (value := getattr(event, field)) is not None:
                 setattr(event, field, change(value))
@@ -159,14 +155,13 @@ class Sharer:
         """Even public ones hold paths and models' names. Keyed, they still tell `compare` if they differ."""
         return self._plain(settings, lambda text: text if is_safe(text) else self.labeller.keyed(text))
 
-    def _value(self, value: Any) -> Any:
-        event = self._event
-        assert isinstance(event, ev.Note | ev.Decide)
+    def _value(self, event: ev.Note | ev.Decide) -> Any:
+        value = event.value
         if not event.public:  # the Labeller has dealt with it
             return value
         if event.what in (ev.UNOBSERVED, ev.INCOMPLETE):
             return self.names.sentence(str(value), public=True)
-        return self._plain(value, self.names.name)
+        return self._plain(value, self.names.holder)
 
     def _plain(self, value: Any, text: Callable[[str], str]) -> Any:
         if isinstance(value, dict):
@@ -178,16 +173,26 @@ class Sharer:
     def _finding(self, finding: Finding) -> Finding:
         names = self.names
         request = finding.request and names.request(finding.request)
-        pool = finding.pool and names.name(finding.pool, "pool")
-        streams = [site.stream and names.name(site.stream, "stream") for site in finding.sites]
-        sites = [
-            Site(s.index, self._text(s.role), stream, s.step, self._text(s.text), s.at and names.place(s.at))
-            for s, stream in zip(finding.sites, streams, strict=True)
-        ]
-        message, details = self._text(finding.message), list(map(self._text, finding.details))
-        return replace(finding, request=request, pool=pool, sites=sites, message=message, details=details)
+        bare = {site.stream: names.name(site.stream, "stream") for site in finding.sites if site.stream}
+        bare |= {finding.pool: names.name(finding.pool, "pool")} if finding.pool else {}
+        private = [site.text for site in finding.sites if not site.public]
 
-    def _text(self, text: str) -> str:
-        """Besides names, a finding may quote a decision's value or a node, and those may be tokens."""
-        text = _VALUE.sub(lambda m: m[0] if m[2] in self._public else f"{m[1]}{m[2]} = {WITHHELD}", text)
-        return self.names.sentence(_NODE.sub(WITHHELD, text))
+        def hide(text: str) -> str:
+            """Besides names, a finding may quote a decision's value or a node, and those may be tokens."""
+            for whole in private:
+                text = text.replace(whole, f"{whole.partition(' = ')[0]} = {WITHHELD}")
+            return names.sentence(_NODE.sub(WITHHELD, text), bare)
+
+        def hide_site(site: Site) -> Site:
+            stream, at = site.stream and bare[site.stream], site.at and names.place(site.at)
+            return replace(site, role=hide(site.role), stream=stream, text=hide(site.text), at=at)
+
+        return replace(
+            finding,
+            request=request,
+            pool=finding.pool and bare[finding.pool],
+            sites=list(map(hide_site, finding.sites)),
+            message=hide(finding.message),
+            details=list(map(hide, finding.details)),
+            cause_id=finding.cause_id and self.labeller.tag(finding.cause_id),
+        )

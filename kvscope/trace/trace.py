@@ -70,11 +70,7 @@ class Trace:
         It is incomplete unless all that `require` names was covered, such as "bytes,order".
         """
         rules = [*self._ignored, *([ignore] if isinstance(ignore, str) else ignore)]
-        return self.check_all().ignoring(rules).requiring(require)
-
-    def check_all(self) -> Report:
-        """As `check`, with no finding set aside."""
-        return self._checker.report()
+        return self._checker.report().ignoring(rules).requiring(require)
 
     @property
     def ignored(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kvscope.analysis.answers import moment
 from kvscope.analysis.checks import Finding
 from kvscope.log.events import Request
-from kvscope.log.files import StrPath, check_target, replacing
+from kvscope.log.files import REPORT_FORMATS, StrPath, check_target, replacing
 from kvscope.log.store import EventLog
 from kvscope.trace import Trace, load
 from kvscope.trace.cutting import cut, span
@@ -18,12 +18,7 @@ from kvscope.trace.merge import merge
 from kvscope.trace.private import Key
 from kvscope.trace.sharing import Sharer
 
-SUFFIXES = {
-    **dict.fromkeys((".html", ".htm"), "html"),
-    **dict.fromkeys((".md", ".markdown"), "markdown"),
-    **dict.fromkeys((".pftrace", ".perfetto", ".perfetto-trace"), "perfetto"),
-    **dict.fromkeys((".kvtrace", ".jsonl"), "trace"),
-}
+SUFFIXES = {**REPORT_FORMATS, ".kvtrace": "trace", ".jsonl": "trace"}
 FORMATS = tuple(dict.fromkeys(SUFFIXES.values()))
 _WRITERS = {"html": "widgets.document", "markdown": "triage.markdown", "perfetto": "triage.perfetto"}
 
@@ -118,7 +113,7 @@ def _place(source: Any, whole: Trace, cursor: int | None, selection: Selection) 
 def _shared(shown: Shown, sharer: Sharer) -> Shown:
     trace = sharer.copy(shown.trace)
     aliases: dict[str, Callable[[Any], Any]] = {
-        "request": sharer.names.name,
+        "request": sharer.names.request,
         "pool": sharer.names.name,
         "node": sharer.labeller.node_name,
     }

@@ -1,5 +1,6 @@
 """No command or call replaces a recording unless forced, and a program that ends loses none of one."""
 
+import gzip
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import time
 
 import pytest
-from adapters.test_recording import ENVIRONMENT, command, record
+from adapters.test_recording import ENVIRONMENT, START, command, record
 from checks.logs import events
 from small_runs import run, write_log
 
@@ -16,6 +17,7 @@ from kvscope.adapters.recording import Recording
 from kvscope.cli import main
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
+FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(sys.argv[1]), -1))"
 RECORDER = """
 import os, sys, time, kvscope
 from checks.logs import events
@@ -116,14 +118,15 @@ def test_a_server_that_was_stopped_is_clean_and_one_that_crashed_is_not(tmp_path
 
 
 @pytest.mark.parametrize(("number", "verdict"), [(signal.SIGTERM, "clean"), (signal.SIGKILL, "incomplete")])
-def test_a_busy_server_loses_its_last_events_which_only_a_stop_excuses(tmp_path, number, verdict):
+@pytest.mark.parametrize("name", ["t", "t.jsonl"])
+def test_a_busy_server_loses_its_last_events_which_only_a_stop_excuses(tmp_path, name, number, verdict):
     script = f"""
 attach(toy := Toy(), recording := Order.parse(os.environ["KVSCOPE_RECORD"]).start())
 toy.serve(0), recording.flush(), toy.serve(1)
 os.kill(os.getpid(), {number:d})
 """
-    record(tmp_path / "t", script)
-    assert kvscope.load(tmp_path / "t").check().verdict == verdict
+    record(tmp_path / name, script)
+    assert kvscope.load(tmp_path / name).check().verdict == verdict
 
 
 @pytest.mark.parametrize("name", ["t.kvtrace", "t.jsonl"])
@@ -157,3 +160,44 @@ kvscope.export(sys.argv[1], sys.argv[1] + ".md")
 """
     done = subprocess.run([sys.executable, "-c", script, write_log(tmp_path / "t", run(1))], **PIPES)
     assert (done.returncode, os.listdir(tmp_path)) == (-signal.SIGTERM, ["t"])
+
+
+@pytest.mark.parametrize("name", ["t.kvtrace", "t.jsonl"])
+@pytest.mark.parametrize(
+    ("rest", "verdict"),
+    [
+        ("os.fork() or sys.exit(time.sleep(0.5))\nrecorder.step(), recorder.flush(), os.wait()", "clean"),
+        ("raise MemoryError", "incomplete"),
+        ("recorder.end()\nraise MemoryError", "clean"),
+        ("recorder.flush(), recorder.step(), os.kill(os.getpid(), 9)", "incomplete"),
+        (f"recorder.flush()\n{FULL_DISK}\nrecorder.step()", "incomplete"),
+    ],
+    ids=["fork", "exception", "exception after the end", "killed", "full disk"],
+)
+def test_however_a_recorders_program_ends(tmp_path, name, rest, verdict):
+    subprocess.run([sys.executable, "-c", RECORDER + rest, tmp_path / name], **PIPES)
+    assert kvscope.load(tmp_path / name).check().verdict == verdict
+
+
+def test_an_exception_outside_every_hook_ends_a_recording_with_an_error(tmp_path):
+    script = """
+from kvscope.adapters.recording import Recording
+attach(toy := Toy(), Recording(sys.argv[1])), toy.serve(0)
+raise MemoryError
+"""
+    subprocess.run([sys.executable, "-c", START + script, tmp_path / "t"], **PIPES)
+    assert kvscope.load(tmp_path / "t").check().gaps == [
+        'The engine raised "MemoryError (its text is withheld)".'
+    ]
+
+
+def test_force_keeps_the_old_recording_if_nothing_is_recorded(tmp_path):
+    before = write_log(old := tmp_path / "old", run(1)).read_bytes()
+    for program in "no-such-program", "true":
+        assert (main(["record", "--force", "-o", str(old), "--", program]), old.read_bytes()) == (2, before)
+
+
+def test_a_compressed_log_under_a_reports_name_is_a_recording(tmp_path):
+    (tmp_path / "t.md").write_bytes(gzip.compress(write_log(tmp_path / "t", run(1)).read_bytes()))
+    with pytest.raises(FileExistsError):
+        kvscope.export(tmp_path / "t", tmp_path / "t.md")

@@ -109,7 +109,7 @@ def judge(whole, result, abuse):
     assert {one.kind for one in after.findings} <= {one.kind for one in everything(before.findings)}, story
     if abuse.lossless:
         assert causes(result) == causes(whole), story
-        assert after.verdict == before.verdict or "No read, write or copy was seen." in after.gaps, story
+        assert (after.verdict, after.covered) == (before.verdict, before.covered), story
 
 
 def careless(seed):
@@ -209,3 +209,14 @@ def test_a_race_with_a_dropped_access_is_a_gap_and_a_synced_one_is_none():
     assert trimmed() == "incomplete"
     assert trimmed(ev.Sync(stream="copy")) == "clean"
     assert trimmed(ev.Record("done", "copy"), ev.Wait("done", "compute")) == "clean"
+
+
+def test_a_race_that_goes_on_after_a_trim_is_one_finding():
+    whole = kvscope.cases.run("onboard-race")
+    events, (race,) = list(whole), whole.findings
+    for last in range(events[race.index].step, events[-1].step):
+        stop, log = span(whole.log, None, last)[1], EventLog()
+        log.extend(events[:stop])
+        cut(log, span(log, last, None)[0], stop, log := EventLog(), growing=True)
+        log.extend(events[stop:])
+        assert [finding.message for finding in Trace(log).findings] == [race.message], last

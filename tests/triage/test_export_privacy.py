@@ -214,3 +214,41 @@ def test_a_first_stage_of_one_layer_reveals_no_word(tmp_path):
     shared = kvscope.load(kvscope.export(pipeline.trace, tmp_path / "t.kvtrace"))
     first, second = (event.tokens for _, event in shared.events("request"))
     assert equal(shared) == len({*first} & {*second}) < equal(pipeline.trace)
+
+
+@pytest.mark.parametrize("names", [False, True])
+def test_one_public_decision_does_not_make_its_like_public(tmp_path, names):
+    decide = {"op": "decide", "group": "g", "what": "batch"}
+    lines = [decide | {"value": 0, "rank": rank, "public": True} for rank in (0, 1)]
+    lines += [decide | {"value": [417, "the end", rank], "rank": rank} for rank in (0, 1)]
+    text = kvscope.export(Trace(log_of(lines)), tmp_path / "t.md", names=names).read_text()
+    assert ("batch = (withheld)" in text, "417" in text, "the end" in text) == (True, False, False)
+
+
+def test_what_is_ignored_stays_ignored_and_no_more(tmp_path):
+    lines = [POOL, *served("a", 0, write=False, at="vendor/utils.py:1")]
+    trace = Trace(log_of([*lines, *served("b", 1, write=False, at="engine/utils.py:1")]))
+    for rule, verdict in ("unwritten-read@vendor/utils.py", "findings"), ("unwritten-read", "clean"):
+        trace.ignore(rule)
+        report = kvscope.load(kvscope.export(trace, tmp_path / "t.jsonl", force=True)).check()
+        assert (report.verdict, report.headline) == (verdict, trace.check().headline)
+
+
+@pytest.mark.parametrize("name", ["gpu", "x" * 100, "a"])
+def test_a_name_has_one_alias_in_a_finding_and_in_the_events(tmp_path, name):
+    lines = served(name, 0, stream="up/acme")
+    lines[4]["stream"] = "their own"
+    shared = kvscope.load(kvscope.export(Trace(log_of([POOL, *lines])), tmp_path / "t.jsonl"))
+    derived = Trace(EventLog())
+    derived.log.extend([event for event in shared if event.op != "checked"])
+    assert shared.findings[0].message == derived.findings[0].message
+    assert [site.text for site in shared.findings[0].sites] == [
+        site.text for site in derived.findings[0].sites
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["session-4155-5512", "pin 4821", "the key is in the first block", "10.0.0.15"]
+)
+def test_known_words_and_digits_cannot_spell_much(name):
+    assert (is_safe(name), is_safe("offload-stream@12")) == (False, True)

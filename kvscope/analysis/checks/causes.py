@@ -1,7 +1,7 @@
 """Folding. Checks file every violation here, and it keeps one finding a cause."""
 
-import re
 from collections.abc import Callable, Hashable, Sequence
+from hashlib import blake2s
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from kvscope.analysis.checks.sites import Sites
 from kvscope.analysis.words import count, quoted
 from kvscope.log.budget import Budget
 from kvscope.log.events import Error
-from kvscope.log.findings import Finding, merge, reindexed
+from kvscope.log.findings import Finding, merge, reindexed, split
 
 Roles = Sequence[tuple[str, int]]
 """Events by index, each with its part in a finding."""
@@ -70,7 +70,9 @@ class Ledger:
         if sources not in cause.variants:
             self.budget.keep(_FINDING_BYTES, "so many findings")
             sites = [self.sites.site(role, index) for role, index in (*roles, *context)]
-            cause.variants[sources] = replace(word(), kind=kind, index=self.now, sites=sites)
+            lines = [self.sites.log[index].at or self.sites.source(index) for _, index in roles]
+            name = blake2s(ascii((kind, flavour, lines)).encode(), digest_size=8).hexdigest()
+            cause.variants[sources] = replace(word(), kind=kind, index=self.now, sites=sites, cause_id=name)
             cause.counted[sources] = occasion
         self.repeat(cause, sources, occasion)
         return cause
@@ -151,19 +153,24 @@ class Ledger:
 def _joined(checks: list[list[Finding]]) -> list[Finding]:
     """The findings of several checks, earliest first. A cause that an earlier check found is a repeat."""
     joined: list[Finding] = []
-    earlier: dict[Hashable, Finding] = {}
+    places: dict[Hashable, int] = {}
     for findings in checks:
         start = len(joined)
         for finding in findings:
-            if (same := earlier.get(_likeness(finding))) and not finding.elsewhere:
-                same.repeats += 1 + finding.repeats
+            if finding.cause_id and (place := places.get((finding.cause_id, finding.ignored))) is not None:
+                joined[place] = _repeated(joined[place], finding)
             else:
-                joined.append(replace(finding))
-        earlier = {_likeness(finding): finding for finding in joined[start:]} | earlier
-    return sorted(joined, key=lambda finding: finding.index)
+                joined.append(finding)
+        places = {(one.cause_id, one.ignored): n for n, one in enumerate(joined[start:], start)} | places
+    # A trace of 0.2.0 keeps only the kinds that it dropped, and its own events may give the same again.
+    whole = {finding.kind for finding in joined if finding.sites}
+    return sorted((one for one in joined if one.sites or one.kind not in whole), key=lambda one: one.index)
 
 
-def _likeness(finding: Finding) -> Hashable:
-    """Its kind, its source lines, and what is wrong, less the names and numbers of one occurrence."""
-    places = tuple((site.role, site.at or (site.stream, finding.pool)) for site in finding.sites)
-    return finding.kind, places, re.sub(r'"[^"]*"|[@\d]', "", "".join(finding.details[:1]))
+def _repeated(first: Finding, again: Finding) -> Finding:
+    variants: dict[Hashable, Finding] = {}
+    for variant in (*split(first), *split(again)):
+        lines = tuple((site.role, site.at) for site in variant.sites)
+        same = variants.get(lines)
+        variants[lines] = replace(same, repeats=same.repeats + 1 + variant.repeats) if same else variant
+    return merge(list(variants.values()), _joined([first.consequences, again.consequences]))

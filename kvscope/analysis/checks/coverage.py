@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvscope.analysis.checks.report import Report
+from kvscope.analysis.checks.report import ASPECTS, Report
 from kvscope.analysis.checks.state import State
 from kvscope.analysis.words import count, listing, numbered, quoted
 
@@ -10,7 +10,7 @@ from kvscope.analysis.words import count, listing, numbered, quoted
 def report(state: State) -> Report:
     findings, missed = state.ledger.findings(), list(dict.fromkeys(_gaps(state)))
     summary = _summary(state, len(findings))
-    return Report(findings, [*missed, *_caveats(state)], summary, gaps=missed, covered=_covered(state))
+    return Report(findings, [*missed, *_caveats(state)], summary, gaps=missed, covered=covered(state))
 
 
 def lasting_gaps(state: State) -> Iterator[str]:
@@ -31,7 +31,7 @@ def _gaps(state: State) -> Iterator[str]:
             yield f"No log of {numbered('rank', absent)} of group {quoted(name)}. Check all ranks together."
         if votes.uncompared:
             yield f"Decisions of group {quoted(name)} were cut before its ranks were compared."
-    if not (state.accesses.reads or state.accesses.writes or state.copies.copies):
+    if "bounds" not in covered(state):
         yield "No read, write or copy was seen."
 
 
@@ -40,19 +40,29 @@ def unchecked_hit_tokens(state: State) -> int:
     return before_cuts + sum(state.accesses.contents.unchecked.values())
 
 
-def _covered(state: State) -> list[str]:
-    accesses = state.accesses
-    seen = not accesses.inferred and (accesses.reads or accesses.writes or state.copies.copies)
+def covered(state: State) -> list[str]:
+    """By these events, or by a check of the run before it was cut."""
+    accesses, earlier = state.accesses, [set(check.covered) for check in state.checks]
     aspects = {
-        "contents": state.chains and accesses.reads and not unchecked_hit_tokens(state),
-        "order": seen and accesses.races.streams,
+        "bounds": accesses.reads or accesses.writes or state.copies.copies,
+        "contents": state.chains and accesses.reads,
+        "order": accesses.races.streams,
         "bytes": accesses.checksums.compared,
         "layouts": accesses.layouts.declared and not accesses.layouts.unanswered,
-        "leaks": state.ended,
         "ranks": any(len(votes.taken) > 1 for votes in state.decisions.groups.values()),
-        "workers": seen,
     }
-    return [aspect for aspect, checked in aspects.items() if checked]
+    seen = {aspect for aspect, checked in aspects.items() if checked}.union(*earlier) - {"leaks", "workers"}
+    if state.ended or any(
+        "leaks" in check.covered and state.ranks <= {*check.ranks} for check in state.checks
+    ):
+        seen.add("leaks")
+    if unchecked_hit_tokens(state):
+        seen.discard("contents")
+    if accesses.inferred or any("bounds" in old and "workers" not in old for old in earlier):
+        seen.discard("order")
+    elif "bounds" in seen:
+        seen.add("workers")
+    return [aspect for aspect in ASPECTS if aspect in seen]
 
 
 def _summary(state: State, findings: int) -> dict[str, int]:
@@ -65,7 +75,6 @@ def _summary(state: State, findings: int) -> dict[str, int]:
         "copies": state.copies.copies,
         "slots_checked": accesses.slots,
         "digests_compared": accesses.checksums.compared,
-        "inferred": accesses.inferred,
         "unchecked_hit_tokens": unchecked_hit_tokens(state),
         "decisions": state.decisions.decisions,
         "adopted_blocks": state.owners.adopted,
@@ -93,7 +102,7 @@ def _log(state: State) -> Iterator[str]:
 
 
 def _leaks(state: State) -> Iterator[str]:
-    if not state.ended:
+    if "leaks" not in covered(state):
         advice = " A live engine adds one when it is closed." * ("kvscope" in state.sources)
         yield f"The log has no `end`, so leaks were not checked.{advice}"
 

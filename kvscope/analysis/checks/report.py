@@ -10,15 +10,7 @@ from kvscope.analysis.words import count, listing
 from kvscope.log.findings import KINDS, Finding, merge, split
 from kvscope.log.validation import unknown
 
-ASPECTS = {
-    "contents": "what every slot that a request read stands for",
-    "order": "the order of streams",
-    "bytes": "digests of the bytes",
-    "layouts": "the layouts that kernels assume",
-    "leaks": "leaks at the end",
-    "ranks": "the decisions of several ranks",
-    "workers": "what the workers did",
-}
+ASPECTS = ("bounds", "contents", "order", "bytes", "layouts", "leaks", "ranks", "workers")
 """What a check can cover, and what `require` can demand."""
 
 
@@ -125,15 +117,14 @@ class Report(Struct, frozen=True):
         return gap if len(self.gaps) == 1 else f"{gap} (and {count(len(self.gaps) - 1, 'more gap')})"
 
     def _coverage(self) -> list[str]:
-        summary, parts = self.summary, []
-        seen = [aspect for aspect in self.covered if aspect != "workers"]
-        if summary["inferred"]:
+        parts, seen = [], [aspect for aspect in self.covered if aspect != "workers"]
+        if "bounds" in seen and "workers" not in self.covered:
             parts.append("scheduler only; workers not seen")
-        elif summary["reads"] or summary["writes"] or summary["copies"]:
-            parts.append(f"checked {listing(['bounds', *seen], len(ASPECTS))}")
+        elif "bounds" in seen:
+            parts.append(f"checked {listing(seen, len(seen))}")
             if unseen := [aspect for aspect in ("contents", "order", "bytes", "leaks") if aspect not in seen]:
                 parts.append(f"{listing(unseen)} not covered")
-        if unchecked := summary["unchecked_hit_tokens"]:
+        if unchecked := self.summary["unchecked_hit_tokens"]:
             parts.append(f"unchecked hits on {count(unchecked, 'token')} of unknown origin")
         return parts
 
@@ -154,7 +145,7 @@ def _sift(findings: list[Finding], rules: list[Rule], ignored: list[Finding]) ->
         stay: list[Finding] = []
         go: list[Finding] = []
         for variant in split(finding):
-            (go if any(rule.matches(variant) for rule in rules) else stay).append(variant)
+            (go if variant.ignored or any(rule.matches(variant) for rule in rules) else stay).append(variant)
         if go:
             ignored.append(merge(go, [] if stay else finding.consequences))
         if stay:

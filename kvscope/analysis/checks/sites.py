@@ -39,7 +39,8 @@ class Sites:
     def site(self, role: str, index: int) -> Site:
         event = self.log[index]
         at = event.at or self.log.line(index)
-        return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), at)
+        public = event.public if isinstance(event, Decide | Note) else True
+        return Site(index, role, getattr(event, "stream", None), event.step, self._text(event), at, public)
 
     def _text(self, event: Event) -> str:
         if isinstance(event, Access) and event.anonymous:

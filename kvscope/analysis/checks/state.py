@@ -26,7 +26,7 @@ _UNMARKED_GAP = re.compile(
     "|cache group .* not recorded|stores and loads was not seen|draft model's own|Declare its slots"
     "|Only full-attention KV was followed|gave no reads|no accesses were inferred|was left out: "
 )
-"""Traces saved by 0.2.0 have no `incomplete` notes. Only these words tell their gaps from their caveats."""
+"""0.2.0 wrote its gaps as `not observed` notes, and only these words tell them from its caveats."""
 
 
 class Declared(dict[str, Any]):
@@ -140,7 +140,8 @@ class State:
         self.accesses.forget(event.request, event.length)
 
     def _finish(self, index: int, event: ev.Finish) -> None:
-        self.chains[event.request].finish(when(index, event))
+        in_opening = self.was_cut and event.step is None
+        self.chains[event.request].finish("a step before the cut" if in_opening else when(index, event))
         self.accesses.forget(event.request)
 
     def _group(self, index: int, event: ev.Group) -> None:

@@ -11,6 +11,7 @@ from kvscope.log import events
 from kvscope.log.files import StrPath
 from kvscope.log.reading import read_log
 from kvscope.log.store import EventLog
+from kvscope.log.streaming import StreamedLog
 from kvscope.trace import Trace, TraceError, load
 from kvscope.trace.merge import merge
 
@@ -31,7 +32,7 @@ class RankLog:
         path = log_path(folder, rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._file = EventLog(path)
+            self._file = StreamedLog(path)
         except FileExistsError:
             raise FileExistsError(f"{path} holds an earlier run; give logs= a new folder") from None
         self._rank = rank
