@@ -46,20 +46,15 @@ def listen(
     recording.on_close(wrap(owner, method, before, after, recording, counts=lambda *_: False))
 
 
-class Crashes:
-    """Whether the engine has raised. Its requests then never let go, so leaks must not be checked."""
+def record_errors(
+    recording: Recording, owner: Any, method: str, ours: Callable[..., bool] = lambda *args: True
+) -> None:
+    """Record what a method raises. An interrupt or an exit there only stops the engine."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording, self.seen = recording, False
-        recording.hook(recording, "engine_raised", before=lambda error: setattr(self, "seen", True))
+    def counts(error: BaseException, *args: Any) -> bool:
+        return isinstance(error, Exception) and ours(*args)
 
-    def watch(self, owner: Any, method: str, ours: Callable[..., bool] = lambda *args: True) -> None:
-        """Record what a method raises. An interrupt or an exit there only stops the engine."""
-
-        def counts(error: BaseException, *args: Any) -> bool:
-            return isinstance(error, Exception) and ours(*args)
-
-        self.recording.on_close(wrap(owner, method, None, None, self.recording, counts))
+    recording.on_close(wrap(owner, method, None, None, recording, counts))
 
 
 class Weights:

@@ -84,7 +84,9 @@ class Recording:
         self._said: set[str] = set()
         self._names: set[str] = set()
         self._numbers = count(2)
-        self._closed = self._raised = False
+        self._closed = False
+        self.raised = False
+        """Whether the engine has raised. Its requests then never let go, so leaks must not be checked."""
         self._at_exit = None
         _open.add(self)
         if path is not None:
@@ -114,7 +116,7 @@ class Recording:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # The engine may have raised outside every hook, as a worker does.
-        if isinstance(error, Exception) and not self._raised:
+        if isinstance(error, Exception) and not self.raised:
             self.engine_raised(error)
         self.close()
 
@@ -231,7 +233,7 @@ class Recording:
         if not isinstance(error, Exception):
             self._stop("the engine was interrupted in the middle of a change to its cache")
         else:
-            self._raised = True
+            self.raised = True
             with self.guard():
                 self.emit(ev.Error(type(error).__name__))
 

@@ -3,23 +3,23 @@
 _FIELD = """
 abort accelerator acks activation adapter adopt agreed allocator api async attention attn aux back backend
 backup base batch batched batches batching bf bfloat blocks buffer builtin cache cached caches caching
-capacity chunk chunked client comm common complete compute config connector consumed context controller
-coordinator copies copy core cpu cross cuda data dead decode default delay demo device digests direct disk
-dma done dp draft drafts driver dsa embeddings embeds engine eos ep error eviction evictions example
-exception executor external extra fail failed fetch fill first flash flashinfer float flush fn fnuz forward
-fp full fused gather gemm gpu graph graphs hand handoff hi hicache hidden hiradix hit hits hybrid ignore
-impl incomplete index indexer init int invalid io ipynb kernel kernels key keys kv kvscope latency latent
-launch layers layouts length line llm lmcache load loader loads local lock log lookup lora lru main mamba
-manager max media mem memory message miss mixin mixins mla model models mooncake move moved mover nccl net
-network nixl nodes num observed offload offloading onboard ops options order orphan output over packed page
-paged pages parallel partial parts peer pin pinned pipeline pipelined policy poll pools post pp preempt
-prefetch prefetched prefetcher prefill prefix processor ptr pull push py queue radix ready recv remote
-removed repetition replaced replay replica req requests reset result reuse ring run runner runtime salt
-sampler sampling save scales scatter sched schedule scheduler seed send seq seqs serve served server session
-sglang side single size sliding source spec speculative srt stage stages state stop streams swa swap table
-tables temperature tensor test tests through tier tiers timeout top torch tp transfer transfers tree triton
-trt trtllm type uint unclaimed unified utils value vectorized version vllm watch weights window worker
-workers write writer
+capacity chunk chunked client comm common complete compute config connector consumed contents context
+controller coordinator copies copy core cpu cross cuda data dead decode default delay demo device digests
+direct disk dma done dp draft drafts driver dsa embeddings embeds engine eos ep error eviction evictions
+example exception executor external extra fail failed fetch fill first flash flashinfer float flush fn fnuz
+forward fp full fused gather gemm gpu graph graphs hand handoff hi hicache hidden hiradix hit hits hybrid
+ignore impl incomplete index indexer init int invalid io ipynb kernel kernels key keys kv kvscope latency
+latent launch layers layouts leaks length line llm lmcache load loader loads local lock log lookup lora lru
+main mamba manager max media mem memory message miss mixin mixins mla model models mooncake move moved mover
+nccl net network nixl nodes num observed offload offloading onboard ops options order orphan output over
+packed page paged pages parallel partial parts peer pin pinned pipeline pipelined policy poll pools post pp
+preempt prefetch prefetched prefetcher prefill prefix processor ptr pull push py queue radix ready recv
+remote removed repetition replaced replay replica req requests reset result reuse ring run runner runtime
+salt sampler sampling save scales scatter sched schedule scheduler seed send seq seqs serve served server
+session sglang side single size sliding source spec speculative srt stage stages state stop streams swa swap
+table tables temperature tensor test tests through tier tiers timeout top torch tp transfer transfers tree
+triton trt trtllm type uint unclaimed unified utils value vectorized version vllm watch weights window
+worker workers write writer
 """
 
 _LAYOUTS = "bhlnc blhnc blnhc fmt hnd lbhnc lbnhc lhbnc ltd nhd rt td axes dim dims itemsize part stride"

@@ -75,7 +75,7 @@ def test_checking_imports_nothing_heavy(saved):
 
 
 def test_case_reports_saves_and_exits_0_whatever_it_finds(lines, write, tmp_path, monkeypatch, capsys):
-    def run(name, *, variant, seed):
+    def run(name, *, variant, seed, device):
         if (name, variant, seed) != ("known", "half", 3):
             raise ValueError(f"unknown case {name!r}")
         return load(write(lines))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvscope.adapters.engines import Crashes, hooking, is_a, record_new, version
+from kvscope.adapters.engines import hooking, is_a, record_errors, record_new, version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang import weights
 from kvscope.adapters.sglang.batches import Batches
@@ -44,11 +44,10 @@ def _hook(obj: Any, tree: Any, recording: Recording) -> None:
     for what in _unfollowed(tree, obj if scheduled else None):
         recording.incomplete(f"{what} was not followed.")
 
-    crashes = Crashes(recording)
     if scheduled:
         # A recording may begin inside the loop, too late for a hook on it.
         for method in "run_event_loop", "ingest_requests":
-            crashes.watch(obj, method)
+            record_errors(recording, obj, method)
     cache = Cache(tree, recording, group, batched=scheduled)
     source = Batches(obj, cache) if scheduled else Calls(cache)
     if scheduled:
@@ -59,7 +58,7 @@ def _hook(obj: Any, tree: Any, recording: Recording) -> None:
         recording.hook(tree, "init_hicache", after=lambda *args, **kwargs: Host(cache))
 
     def close() -> None:
-        if crashes.seen:
+        if recording.raised:
             cache.backlog.drain()  # the device may never answer again
         elif not recording.stopped:
             cache.settle()

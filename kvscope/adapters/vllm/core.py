@@ -6,7 +6,7 @@ A scheduler has no link to its EngineCore, so these hooks go on classes, and ask
 import sys
 from typing import Any
 
-from kvscope.adapters.engines import listen
+from kvscope.adapters.engines import listen, record_errors
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm.observer import Observer
 from kvscope.adapters.vllm.requests import adapter_of
@@ -36,9 +36,9 @@ def follow(observer: Observer, core: Any) -> None:
 
     for module, name, method in STEPPING:
         if kind := _class(module, name):
-            observer.crashes.watch(kind, method, ours)
+            record_errors(recording, kind, method, ours)
     if hasattr(core, "step_fn"):  # a method that was bound before its class was hooked
-        observer.crashes.watch(core, "step_fn")
+        record_errors(recording, core, "step_fn")
 
     def called(obj: Any, method: Any, *_: Any, **__: Any) -> None:
         if ours(obj) and method in NEW_WEIGHTS:

@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from kvscope.adapters.engines import Crashes, Weights, version
+from kvscope.adapters.engines import Weights, version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm import offload
 from kvscope.adapters.vllm.blocks import EXTERNAL, Blocks, ids
@@ -30,7 +30,7 @@ class Observer:
             self.requests[request_id]
         self.blocks = Blocks(scheduler, recording, groups, self.requests)
         self.tier, self.emit = self.blocks.tier, self.blocks.emit
-        self.crashes, self.weights = Crashes(recording), Weights(recording, self._holds_kv)
+        self.weights = Weights(recording, self._holds_kv)
         if scheduler.vllm_config.model_config.is_diffusion:
             recording.incomplete("A diffusion model's reads and writes were not followed.")
             groups = []
@@ -149,7 +149,7 @@ class Observer:
         self.tier.stop_lingering()
         transfers = self.tier.in_flight or (self.offload and self.offload.loads)
         busy = self.scheduler.requests or (self.scheduler.connector is not None and transfers)
-        if not busy and not self.crashes.seen:
+        if not busy and not self.recording.raised:
             self.emit(ev.End())
 
 

@@ -112,7 +112,7 @@ class Report(Struct, frozen=True):
 
     def _first_gap(self) -> str:
         gap = self.gaps[0].split(". ")[0].splitlines()[0].rstrip(".")
-        if gap[1:2].islower() or gap.startswith("A "):  # and not a name such as SGLang
+        if gap.partition(" ")[0].istitle():  # and not a name such as SGLang
             gap = gap[0].lower() + gap[1:]
         return gap if len(self.gaps) == 1 else f"{gap} (and {count(len(self.gaps) - 1, 'more gap')})"
 
