@@ -1,7 +1,6 @@
 """Files of KV events: ZeroMQ frames in MessagePack, their decoding as JSON, or TensorRT-LLM's events."""
 
 import ast
-import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from kvscope.log.budget import Budget, OverBudgetError
 from kvscope.log.chunks import MAGIC, TraceError
 from kvscope.log.events import INCOMPLETE, UNOBSERVED, Config, Count, Event, Note, Step
 from kvscope.log.inputs import Input
-from kvscope.log.records import Records, telltale
+from kvscope.log.records import Records, decode_whole_numbers, explain, telltale
 from kvscope.log.store import EventLog
 
 MAX_FRAME_BYTES = 1 << 28
@@ -113,10 +112,10 @@ def _text_batches(file: Input, sink: _Log) -> Iterator[Batch]:
 
     def decode(_line: int, text: bytes) -> list[Batch]:
         try:
-            value = _printed(text) if text.lstrip(b"[").startswith(b"{'") else json.loads(text)
+            value = _printed(text) if text.lstrip(b"[").startswith(b"{'") else decode_whole_numbers(text)
             return [batch(item) for item in (value if isinstance(value, list) else [value])]
-        except json.JSONDecodeError as error:
-            raise TraceError(f"it is not JSON ({error.msg}, at column {error.colno})") from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise TraceError(explain(text, error)) from None
         except (OverflowError, TypeError) as error:
             raise TraceError(str(error)) from None
 

@@ -25,6 +25,7 @@ _ARRAY_OR_INDENTED = re.compile(rb'(\s|\[\])*+(\[\s*\{\s*"|\{[ \r]*\n)')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _RECORD_START = re.compile(rb"""\[?\{\s*["']""")
+_NOT_A_NUMBER = re.compile(rb"[:,\[] ?-?(NaN|Infinity)[,\]}]")
 _LOGGER_FIELD = re.compile(rb'"(level|levelname|severity|msg|message)"\s*:')
 _FRAGMENT = re.compile(rb"""[^{']*[\]\d"el]\}\s*$""")  # the end of an object that lost its start
 _BARE_JSON = re.compile(rb'\{"|\["|\[\d+,[\d, ]+\]$')
@@ -213,4 +214,6 @@ def explain(text: bytes, error: Exception) -> str:
         return f"{'`' + place + ': ' if place else ''}{cause[:1].lower()}{cause[1:]}"
     if text.startswith(b"{'"):
         return "it has single quotes, as Python prints a dict: print it with json.dumps"
+    if _NOT_A_NUMBER.search(text):
+        return "it is not one JSON object, since JSON has no NaN or Infinity: leave the field out"
     return f"it is not one JSON object in UTF-8 ({error})"

@@ -101,6 +101,7 @@ def test_saved_in_other_ways(opened):
         msgspec.msgpack.encode(messages) + replayed,
         b"\xef\xbb\xbf\r\n" + text.replace(b"\n", b"\r\n\r\n"),
         json.dumps([json.loads(line) for line in text.splitlines()], indent=1, sort_keys=True).encode(),
+        text.replace(b', "payload"', b'.0, "payload"'),
         gzip.compress(text),
         gzip.compress(replayed),
         b"".join(b"INFO up\n(EngineCore pid=7) " + line for line in text.splitlines(keepends=True)),
@@ -159,7 +160,7 @@ def test_every_cut(opened):
         (b'{"event_id": 0, "data": {}}', "has no `type`"),
         (
             b'{"event_id": 0, "data": {"type": "removed", "block_hashes": []}}\n{"event_id": oops}\n',
-            "line 2: .* not JSON",
+            "line 2: .* not one JSON object",
         ),
     ],
 )

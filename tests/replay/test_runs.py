@@ -161,6 +161,8 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     scope = {}
     for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(code, scope)
-    (line,) = re.findall(r"```json\n(.*?)```", manual, re.DOTALL)
+    line, session = re.findall(r"```json\n(.*?)```", manual, re.DOTALL)
     assert replay.run(write(tmp_path / "one.jsonl", [json.loads(line)])).requests == 1
     assert [name for name in scope["result"].to_dict() if f"`{name}`" not in manual] == []
+    (tmp_path / "session.json").write_text(session)
+    assert replay.run(tmp_path / "session.json").hit_rate == 0.32

@@ -142,6 +142,7 @@ def test_other_output_is_passed_over_and_counted(correct, write):
         ('eam": "in"}', "piece of a JSON object"),
         ('3, 4]}{"op": "end"}', "piece of a JSON object"),
         ('{"op": "sync", "stream"', "cut off, and more lines follow"),
+        ('{"op": "end", "t": NaN}', "no NaN"),
         ("{'op': 'end'}", "json.dumps"),
         ('# {"op": "end"}', "commented out"),
         ('{"type": "sync", "stream": "in"}', "no `op`"),
