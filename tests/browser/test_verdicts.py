@@ -32,8 +32,8 @@ def test_incomplete_does_not_look_clean(show, panes, theme):
 def test_a_finding_that_has_outlived_its_events_is_shown(show, case, monkeypatch):
     """In a trace that was cut, its sites are a bookkeeping event, and its request may be undeclared."""
     report = kvscope.cases.run(case, device="cpu").check()
-    sites = [replace(site, index=0) for site in report.findings[0].sites]
-    finding = replace(report.findings[0], index=0, sites=sites)
+    sites = [replace(site, index=1) for site in report.findings[0].sites]
+    finding = replace(report.findings[0], index=1, sites=sites)
     rec = kvscope.Recorder()
     rec.pool(finding.pool, 16, 4)
     rec.note("cut", "here")

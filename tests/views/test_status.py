@@ -94,7 +94,7 @@ atexit.register(finish_checks)
 
 import kvscope
 
-rec = kvscope.Recorder()
+rec = kvscope.Recorder("long.kvtrace")
 for _ in range(60_000):
     rec.record("e")
 check = rec.trace.check
