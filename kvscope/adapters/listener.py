@@ -22,7 +22,7 @@ class Listener(Recording):
 
     @property
     def flaws(self) -> list[str]:
-        """What has gone wrong so far, such as gaps. The report lists these as not observed."""
+        """What has gone wrong so far, such as gaps. The report lists these too."""
         return list(self._stream.flaws)
 
     def summary(self) -> dict[str, int]:

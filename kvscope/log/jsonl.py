@@ -125,6 +125,10 @@ class Reader:
         return gaps + self._ignored.gaps
 
     @property
+    def misread(self) -> set[type[Event]]:
+        return self._ignored.misread
+
+    @property
     def remarks(self) -> list[str]:
         return self._records.remarks + self._ignored.remarks
 

@@ -26,6 +26,8 @@ class IgnoredFields:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
         self._misses: dict[str, str] = {}  # a gap, by the misspelt name
+        self.misread: set[type[Event]] = set()
+        """The kinds of event that had a misspelt field."""
 
     def add(self, kind: type[Event], names: Collection[str], line: int) -> None:
         """`names` are all the fields on a line."""
@@ -35,9 +37,9 @@ class IgnoredFields:
             name = name[:MAX_NAME]
             if len(self._names) <= MAX_LISTED:
                 self._names[name] = None
-            if name not in self._misses and len(self._misses) < MAX_LISTED:
-                meant = [real for real in _resembling(kind, name) if real not in names]
-                if meant:
+            if meant := [real for real in _resembling(kind, name) if real not in names]:
+                self.misread.add(kind)
+                if name not in self._misses and len(self._misses) < MAX_LISTED:
                     self._misses[name] = (
                         f"the field {json.dumps(name)} on line {line} was ignored, and probably means "
                         f"`{meant[0]}`: rename it, or give `{meant[0]}` too"

@@ -193,3 +193,11 @@ def test_a_rank_without_an_end_hides_no_leak_and_shows_none(verdict, tmp_path):
     leaking = write_log(tmp_path / "leaking", [*held, {"op": "end"}])
     assert [finding.pool for finding in kvscope.merge([leaking, stopped]).findings] == ["gpu@0"]
     assert verdict(write_log(tmp_path / "drained", [*run(1), {"op": "end"}]), stopped).startswith("clean: ")
+
+
+def test_a_misspelt_field_raises_no_false_alarm_and_hides_no_other_finding(verdict, tmp_path):
+    head, write = [POOL | {"layers": [0, 1]}, *served("a", 0)[:3]], served("a", 0)[3]
+    lines = [*head, *(write | {"stream": f"s{n}", "layer": n} for n in (0, 1))]
+    assert verdict(write_log(tmp_path / "t", lines)).startswith('incomplete: the field "layer" on line 5')
+    assert [finding.kind for finding in kvscope.load(tmp_path / "t").check().ignored] == ["race"]
+    assert verdict(write_log(tmp_path / "t", [*lines, {"op": "end"}])).startswith("findings: 1 (leak)")
