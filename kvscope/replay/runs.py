@@ -1,6 +1,5 @@
 """One replay, and a sweep of replays over the size of the device pool."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from kvscope.engine.settings import Settings, parse
 from kvscope.engine.tiers import Tiers
 from kvscope.log import events
 from kvscope.log.files import StrPath
+from kvscope.progress import progress_bar
 from kvscope.replay.driver import Driver, start_trace
 from kvscope.replay.results import Result, Sweep
 from kvscope.replay.workload import Workload, read
@@ -38,7 +38,7 @@ def run(
     """
     settings = _settings(device_blocks, host_blocks, write_policy, eviction)
     workload = _workload(source, reading)
-    with _bar(len(workload.prompts), progress) as bar:
+    with progress_bar("replay", "request", total=len(workload.prompts), wanted=progress) as bar:
         return _replay(workload, device_blocks is None, settings, eviction, bar, record)
 
 
@@ -58,7 +58,7 @@ def sweep(
     bounded = {_settings(size, host_blocks, write_policy, eviction) for size in sizes}
     plans = [(False, settings) for settings in sorted(bounded, key=lambda settings: settings.device_blocks)]
     plans.append((True, _settings(None, host_blocks, write_policy, eviction)))
-    with _bar(len(workload.prompts) * len(plans), progress) as bar:
+    with progress_bar("replay", "request", total=len(workload.prompts) * len(plans), wanted=progress) as bar:
         return Sweep([_replay(workload, *plan, eviction, bar) for plan in plans])
 
 
@@ -88,13 +88,6 @@ def _settings(device_blocks: int | None, host_blocks: int, write_policy: str, ev
         "write_policy": write_policy,
     }
     return parse(Settings, given if device_blocks is None else given | {"device_blocks": device_blocks})
-
-
-def _bar(total: int, wanted: bool) -> Any:
-    from tqdm.auto import tqdm
-
-    shown = wanted and (sys.stderr.isatty() or "ipykernel" in sys.modules)
-    return tqdm(total=total, desc="replay", unit="request", leave=False, disable=not shown)
 
 
 def _replay(

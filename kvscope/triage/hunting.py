@@ -10,13 +10,12 @@ from random import Random
 from time import monotonic
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from kvscope import live
 from kvscope.analysis.checks import Finding
 from kvscope.analysis.words import count
 from kvscope.engine.engine import Engine
 from kvscope.engine.models.model import BUILTINS
+from kvscope.progress import progress_bar
 from kvscope.trace import Trace
 from kvscope.triage.coverage import Coverage, paragraph
 from kvscope.triage.factories import Factory
@@ -120,11 +119,11 @@ class _Search:
         self.best: tuple[Trial, Finding] | None = None
         self.found_with = 0  # requests
         self.interrupted = self.shrunk = self.flaky = False
-        self._bar = {"leave": False, "disable": quiet or None}  # None: only on a terminal or in a notebook
+        self.quiet = quiet
 
     def find(self, examples: int | None) -> None:
         deadline = monotonic() + self.seconds
-        with tqdm(total=examples, desc="hunting", unit=" workloads", **self._bar) as bar:
+        with progress_bar("hunting", " workloads", total=examples, wanted=not self.quiet) as bar:
             for number in range(examples) if examples else numbers():
                 # Small ones come first: they are quick to run and to shrink.
                 workload = self._draw(number).workload(min(6 + number // 20, 12), 18)
@@ -153,7 +152,7 @@ class _Search:
             bar.update()
             return ran
 
-        with tqdm(desc="shrinking", unit=" runs", **self._bar) as bar, suppress(_OutOfBudget):
+        with progress_bar("shrinking", " runs", wanted=not self.quiet) as bar, suppress(_OutOfBudget):
             shrinker = Shrinker(self.factory, fails)
             workload = shrinker.shrink(self.best[0].workload)
             # A failure that needs block numbers to coincide loses that with any request that is taken out.

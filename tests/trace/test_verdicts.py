@@ -65,8 +65,8 @@ def test_hits_on_content_of_unknown_origin_are_counted_once(verdict, tmp_path):
     [
         ([POOL], "no read, write or copy was seen"),
         (
-            [*run(1), {"op": "error", "message": "RuntimeError: CUDA"}],
-            'the engine raised "RuntimeError: CUDA"',
+            [*run(1), {"op": "error", "message": "Out of memory. Sorry"}],
+            'the engine raised "Out of memory. Sorry"; ',
         ),
         ([*run(1), {"op": "note", "what": "incomplete", "value": "State is not followed."}], "state is not"),
     ],

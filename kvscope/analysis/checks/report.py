@@ -1,5 +1,6 @@
 """What a check returns: the verdict, the findings and what was covered. Known findings can be set aside."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +13,8 @@ from kvscope.log.validation import unknown
 
 ASPECTS = ("bounds", "contents", "order", "bytes", "layouts", "leaks", "ranks", "workers")
 """What a check can cover, and what `require` can demand."""
+
+_FIRST_SENTENCE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^.]|\.(?=\S))*')  # a full stop in quotes ends none
 
 
 class Rule(NamedTuple):
@@ -111,7 +114,7 @@ class Report(Struct, frozen=True):
         return "\n\n".join([self.headline, *map(str, self.findings), *sections])
 
     def _first_gap(self) -> str:
-        gap = self.gaps[0].split(". ")[0].splitlines()[0].rstrip(".")
+        gap = _FIRST_SENTENCE.findall(" ".join(self.gaps[0].split()))[0]
         if gap.partition(" ")[0].istitle():  # and not a name such as SGLang
             gap = gap[0].lower() + gap[1:]
         return gap if len(self.gaps) == 1 else f"{gap} (and {count(len(self.gaps) - 1, 'more gap')})"
