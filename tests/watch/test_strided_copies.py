@@ -56,3 +56,11 @@ def test_a_strided_source_may_be_overwritten_once_the_call_returns(device):
             host[:, 5] = 7
         assert w.trace.check().verdict == "clean"
         assert gpu[:, 3].eq(1).all()
+
+
+def test_a_copy_into_a_strided_host_tensor_is_done_when_it_returns(device):
+    gpu, host = torch.ones(2, 8, 4, 3, device=device), torch.zeros(2, 8, 4, 3, pin_memory=device == "cuda")
+    with kvscope.watch({"gpu": gpu, "host": host}, "kv block token dim") as w:
+        host[:, 5].copy_(gpu[:, 2], non_blocking=True)
+        gpu[:, 3].copy_(host[:, 5], non_blocking=True)
+    assert (w.trace.check().verdict, bool(gpu.eq(1).all())) == ("clean", True)

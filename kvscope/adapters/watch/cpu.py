@@ -102,7 +102,7 @@ class CpuDevice:
         for tensor in tensors_in([result]):
             if tensor.layout is torch.strided:
                 self._derived.add(tensor.untyped_storage())
-        if call.name in TO_HOST or (call.name == "copy_" and hosted and not queued):
+        if call.name in TO_HOST or (call.name == "copy_" and hosted and not queued) or call.scatters_on_host:
             self.sync(local.stream, None)
 
     def method(self, name: str, run: "partial[Any]", regions: list[Region]) -> Any:

@@ -112,7 +112,9 @@ class CudaDevice:
         return call.run()
 
     def passed(self, call: Call, result: Any) -> None:
-        pass  # CUDA reports its own syncs
+        # CUDA reports its own syncs, but not the one inside a copy to memory that is not pinned.
+        if call.scatters_on_host and (stream := self.stream_of(call)) is not None:
+            self.tap.order("sync", stream, None)
 
     def finish(self) -> None:
         for event in self._latest.values():

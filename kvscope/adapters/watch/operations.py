@@ -122,6 +122,19 @@ class Call:
         alike = (source.shape, source.stride()) == (target.shape, target.stride())
         return not (source.is_contiguous() or (alike and _is_dense(source)))
 
+    @property
+    def scatters_on_host(self) -> bool:
+        """Whether it copies from the device into a strided part of a host pool.
+
+        torch goes by way of a buffer that is not pinned, so the host waits even with `non_blocking`.
+        """
+        if self.name != "copy_":
+            return False
+        target, source = self.args[:2]
+        on_host = [any(region.host for region in self.regions(side)) for side in (target, source)]
+        alike = (source.shape, source.stride()) == (target.shape, target.stride())
+        return on_host == [True, False] and not (target.is_contiguous() or (alike and _is_dense(target)))
+
     def regions(self, tensor: torch.Tensor) -> list[Region]:
         return self.pools.get(id(tensor), [])
 
