@@ -26,7 +26,7 @@ _ARRAYS = {**dict.fromkeys(range(0x90, 0xA0), 0), 0xDC: 2, 0xDD: 4}
 _STRINGS = {**dict.fromkeys(range(0xA0, 0xC0), 0), 0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 
 _OUR_FIELD = telltale("op")
-_THEIR_FIELD = telltale("payload", "event_id", "num_blocks_per_cache_level", "block_hash", "block_hashes")
+_THEIR_FIELD = telltale("event_id", "payload", "num_blocks_per_cache_level", "block_hash", "block_hashes")
 _IDLE_REPLY = re.compile(rb"\s*\[\]")
 
 

@@ -13,6 +13,9 @@ from kvscope.log.findings import Finding
 CACHE = "cache"
 """The holder of every block that a lookup could find."""
 
+BEFORE_RECORDING = "before the recording"
+"""The name of a stand-in request, for whichever wrote KV that was cached before a recording began."""
+
 UNOBSERVED = "not observed"
 """The `what` of a note whose value is a sentence for the report: something that its source cannot see."""
 

@@ -1,6 +1,7 @@
 """Writing files so that no recording is replaced, and an interrupt or a full disk spoils nothing."""
 
 import os
+import re
 import shutil
 import signal
 import threading
@@ -16,6 +17,11 @@ REPORT_FORMATS = {
     **dict.fromkeys((".md", ".markdown"), "markdown"),
     **dict.fromkeys((".pftrace", ".perfetto", ".perfetto-trace"), "perfetto"),
 }
+
+_RECORDING = re.compile(
+    rb'\A.?[\x80-\xff]|\A(?!<!doctype|## kvscope).*"(op|payload|event_id)"\s*:', re.DOTALL
+)
+"""Whatever its name: a trace or a compressed file by its first bytes, or a log or a capture by a field."""
 
 
 def _refusal(path: StrPath) -> FileExistsError:
@@ -34,10 +40,8 @@ def check_target(path: StrPath, force: bool = False) -> None:
         raise OSError(f"cannot write {os.fspath(path)}: it is not a regular file")
     if target.exists() and not force:
         with target.open("rb") as file:
-            head = file.read(2)
-        # Whatever its name, a log starts as JSON does, and a trace or a compressed file with other than text.
-        is_report = target.suffix.lower() in REPORT_FORMATS and head.isascii() and head[:1] not in b"{["
-        if head and not is_report:
+            head = file.read(1 << 16)
+        if head and (target.suffix.lower() not in REPORT_FORMATS or _RECORDING.search(head)):
             raise _refusal(path)
 
 

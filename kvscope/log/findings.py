@@ -55,7 +55,7 @@ class Finding(Struct, kw_only=True):
     elsewhere: list["Finding"] = []  # the repeats that involve other source lines; `repeats` counts them too
     consequences: list["Finding"] = []
     cause_id: str = ""  # a hash of its kind and source lines, by which a later check knows it again
-    ignored: bool = False  # set aside with no rule: by an export's source, or for a misspelt field
+    ignored: bool = False  # it was set aside when its trace was exported
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)

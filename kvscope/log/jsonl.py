@@ -3,12 +3,13 @@
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import IO, Any, Union
 
 import msgspec
 
 from kvscope.log.chunks import TraceError, check_storable
-from kvscope.log.events import OPS, AnyEvent, Event
+from kvscope.log.events import OPS, Access, AnyEvent, Event
 from kvscope.log.inputs import Input
 from kvscope.log.records import Records, decode_whole_numbers, explain, telltale
 from kvscope.log.spelling import IgnoredFields
@@ -37,6 +38,7 @@ _AnyTwin: Any = Union[tuple(_KIND_OF_TWIN)]  # noqa: UP007
 encode = msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(AnyEvent).decode
 _decode_twin = msgspec.json.Decoder(_AnyTwin).decode
+_decode_ids = msgspec.json.Decoder(int | list[int]).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -86,7 +88,8 @@ class Reader:
     def __init__(self, file: Input) -> None:
         self._records = Records(file, _TELLTALE, MAX_LINE_BYTES)
         self._ignored = IgnoredFields()
-        self._shapes: set[tuple[object, ...]] = set()  # a kind of event and its fields, once looked at
+        self._shapes: dict[tuple[object, ...], dict[str, str]] = {}  # by kind and fields: the misspelt ones
+        self._guesses: list[tuple[Access, str, list[int]]] = []
         self._marks: list[bool] = []  # the values of `MORE`
 
     def read(self, validator: Validator, store: Callable[[list[Event]], None]) -> LineNumbers | None:
@@ -97,6 +100,7 @@ class Reader:
             try:
                 for index, event in enumerate(events):  # noqa: B007
                     validator.admit(event)
+                self._narrow(validator)
                 try:
                     store(events)
                 except OverflowError:
@@ -123,10 +127,6 @@ class Reader:
                 f"If you removed that line on purpose, remove `{MORE}` from the first"
             )
         return gaps + self._ignored.gaps
-
-    @property
-    def misread(self) -> set[type[Event]]:
-        return self._ignored.misread
 
     @property
     def remarks(self) -> list[str]:
@@ -159,10 +159,23 @@ class Reader:
         if MORE in fields:
             self._marks.append(bytes(fields.pop(MORE)) == b"true")
         shape = (type(event), *fields)
-        if shape not in self._shapes:
-            self._ignored.add(type(event), fields, line)
-            if len(self._shapes) < 1000:
-                self._shapes.add(shape)
+        if (misspelt := self._shapes.get(shape)) is None:
+            names = [name for name, value in fields.items() if bytes(value) != b"null"]
+            misspelt = self._ignored.add(type(event), names, line)
+            if len(self._shapes) < 1000 and len(names) == len(fields):
+                self._shapes[shape] = misspelt
+        for name, meant in misspelt.items():
+            if meant in ("layers", "heads") and isinstance(event, Access):
+                with suppress(ValueError):
+                    ids = _decode_ids(fields[name])
+                    self._guesses.append((event, meant, [ids] if isinstance(ids, int) else ids))
+
+    def _narrow(self, validator: Validator) -> None:
+        """Take `layer` for `layers`. Without it an access covers all, and would race with other layers'."""
+        for event, field, ids in self._guesses:
+            if ids and set(ids) <= set(getattr(validator.pool(event.pool), field)):
+                setattr(event, field, ids)
+        self._guesses.clear()
 
 
 def parse(line: bytes) -> Event:

@@ -33,7 +33,6 @@ def read(file: Input) -> EventLog:
         log.lines = reader.read(validator, log.seal)
         log.notes += reader.gaps
         log.remarks += reader.remarks
-        log.misread = reader.misread
     if not len(log):
         raise TraceError("the file is cut off in its first event" if log.notes else "the file is empty")
     return log

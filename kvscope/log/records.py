@@ -32,8 +32,9 @@ _BARE_JSON = re.compile(rb'\{"|\["|\[\d+,[\d, ]+\]$')
 
 
 def telltale(*fields: str) -> re.Pattern[bytes]:
-    """Matches these fields in any quoting. A line that has one is meant as a record."""
-    return re.compile(rf"""["'](?:{"|".join(fields)})\\*["']\s*:""".encode(), re.IGNORECASE)
+    """Matches these fields. A line that has one is meant as a record."""
+    # A server prints dicts of its own with single quotes, so only the first field counts in those.
+    return re.compile(rf"""(?:"(?:{"|".join(fields)})\\*"|'{fields[0]}')\s*:""".encode(), re.IGNORECASE)
 
 
 class Records:
@@ -48,6 +49,7 @@ class Records:
         self.passed_over = self.first_passed_over = 0
         self._file, self._telltale, self._longest = file, telltale, longest
         self._last_line = self._last_record = 0
+        self._prefixed = False  # whether some record stood behind a prefix
         self._unfinished = 0  # the latest line of other output, if a record may have been about to follow
 
     @property
@@ -123,15 +125,20 @@ class Records:
             if prefix.startswith((b"# ", b"//")) or prefix == b"#":
                 raise TraceError("it is commented out, and JSON has no comments: remove the line or the mark")
             if start and not (self._telltale.search(prefix) or _FRAGMENT.match(prefix)):
+                self._prefixed = self._prefixed or bool(prefix)
                 return text[start.start() :]
         elif b"\0" in text:
-            raise TraceError("it has zero bytes, so the file is damaged, or is not text in UTF-8")
+            raise TraceError(
+                "it has zero bytes, so the file is an archive, is damaged, or is not text in UTF-8"
+            )
         elif _BARE_JSON.match(text) and not (_LOGGER_FIELD.search(text) and text.endswith(b"}")):
             return text
         elif not _FRAGMENT.match(text):
             self.passed_over += 1
             self.first_passed_over = self.first_passed_over or number
-            self._unfinished = number if text.endswith(b"{") or number > self._last_line else 0
+            # With no newline, it may be the prefix of a record that was cut off.
+            unended = number > self._last_line and self._prefixed
+            self._unfinished = number if text.endswith(b"{") or unended else 0
             return b""
         raise TraceError(
             "it looks like a piece of a JSON object, as when two processes write at once. "

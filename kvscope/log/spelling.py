@@ -12,12 +12,11 @@ MAX_LISTED = 10
 MAX_NAME = 60
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_FILLER = re.compile("ids?|idx|index|indices|name|list|no|num|number|pos|position|ptr|handle|cuda|kv|is")
-_MEANINGS = {
-    "req": "request",
-    "stage": "",  # a word of its own, and no slip for `staged`
-    **dict.fromkeys(("adapter", "lora", "salt", "cachesalt"), "identity"),
-}
+_FILLER = re.compile("ids?|idx|index|indices|name|list|pos|position|ptr|handle|cuda|kv|is")
+_IDENTITY = re.compile("(adapter|lora).*|(cache)?salt|extrakey")
+_MEANINGS = {"req": "request", "stage": ""}  # "stage" is a word of its own, and no slip for `staged`
+_NEEDLESS = {"slots": ("blocks", "length", "row"), "blocks": ("row",)}
+"""An access that has the one field does without the others."""
 
 
 class IgnoredFields:
@@ -26,24 +25,25 @@ class IgnoredFields:
     def __init__(self) -> None:
         self._names: dict[str, None] = {}
         self._misses: dict[str, str] = {}  # a gap, by the misspelt name
-        self.misread: set[type[Event]] = set()
-        """The kinds of event that had a misspelt field."""
 
-    def add(self, kind: type[Event], names: Collection[str], line: int) -> None:
-        """`names` are all the fields on a line."""
+    def add(self, kind: type[Event], names: Collection[str], line: int) -> dict[str, str]:
+        """`names` are all the fields on a line. Returns what each misspelt one may mean."""
+        given = {*names, *(other for name in names for other in _NEEDLESS.get(name, ()))}
+        misspelt = {}
         for name in names:
             if name == "op" or name in kind.__struct_fields__:
                 continue
-            name = name[:MAX_NAME]
+            short = name[:MAX_NAME]
             if len(self._names) <= MAX_LISTED:
-                self._names[name] = None
-            if meant := [real for real in _resembling(kind, name) if real not in names]:
-                self.misread.add(kind)
-                if name not in self._misses and len(self._misses) < MAX_LISTED:
-                    self._misses[name] = (
-                        f"the field {json.dumps(name)} on line {line} was ignored, and probably means "
-                        f"`{meant[0]}`: rename it, or give `{meant[0]}` too"
+                self._names[short] = None
+            if meant := next((real for real in _resembling(kind, short) if real not in given), None):
+                misspelt[name] = meant
+                if short not in self._misses and len(self._misses) < MAX_LISTED:
+                    self._misses[short] = (
+                        f"the field {json.dumps(short)} on line {line} is unknown, and probably means "
+                        f"`{meant}`: rename it, or give `{meant}` too"
                     )
+        return misspelt
 
     @property
     def gaps(self) -> list[str]:
@@ -62,7 +62,7 @@ class IgnoredFields:
 def _resembling(kind: type[Event], name: str) -> list[str]:
     """The fields of `kind` that `name` may stand for. `t` is left out, since no check reads it."""
     stem = _stem(name)
-    stem = _MEANINGS.get(stem, stem)
+    stem = "identity" if _IDENTITY.fullmatch(stem) else _MEANINGS.get(stem, stem)
     return [real for real in kind.__struct_fields__ if real != "t" and _is_slip(stem, _stem(real))]
 
 
@@ -80,4 +80,8 @@ def _is_slip(given: str, real: str) -> bool:
         return given == real
     if sorted(given) == sorted(real):
         return True
-    return given[:1] == real[:1] and SequenceMatcher(None, given, real).ratio() > 0.82
+    return (
+        given[:1] == real[:1]
+        and abs(len(given) - len(real)) < 2
+        and SequenceMatcher(None, given, real).ratio() > 0.82
+    )

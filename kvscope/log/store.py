@@ -39,8 +39,6 @@ class EventLog:
         """Gaps that no event tells of, such as that the file was cut off. They make a check incomplete."""
         self.remarks: list[str] = []
         """Sentences for the report that leave the verdict as it is, such as which fields were ignored."""
-        self.misread: set[type[Event]] = set()
-        """Kinds of event that had a misspelt field, and so may not mean what they seem to."""
 
     @property
     def size(self) -> int:

@@ -90,7 +90,7 @@ class Validator:
         self._names_request(event)
 
     def _ownership(self, event: events.Ownership) -> None:
-        pool = self._find(event.pool)
+        pool = self.pool(event.pool)
         if pool.block_size > SMALL and self._extents:
             self._extents.blocks(event, pool)
 
@@ -114,7 +114,7 @@ class Validator:
             self._extents.access(event, self._pools[event.pool])
 
     def _copy(self, event: events.Copy) -> None:
-        source, target = self._find(event.src), self._find(event.dst)
+        source, target = self.pool(event.src), self.pool(event.dst)
         self._names_request(event)
         if event.layers is not None:
             _check_stored(target, "layers", event.layers)
@@ -137,7 +137,7 @@ class Validator:
     def _lookup(self, event: events.Lookup) -> None:
         self._names_request(event)
         for pool in event.hits:
-            self._find(pool)
+            self.pool(pool)
 
     def _store(self, event: events.Store) -> None:
         self._names_both(event)
@@ -156,7 +156,7 @@ class Validator:
         if level:
             raise TraceError(f"`findings` is nested more than {MAX_DEPTH} deep")
 
-    def _find(self, pool: str) -> Pool:
+    def pool(self, pool: str) -> Pool:
         if pool not in self._pools:
             raise _undeclared("pool", pool, self._pools)
         return self._pools[pool]

@@ -1,7 +1,7 @@
 """The requests in one record of a request trace: a line in Mooncake's format, or a whole agent session."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -33,7 +33,7 @@ class _Session(Struct):
 
     requests: list[dict[str, Any]]
     block_size: Positive | None = None
-    hash_id_scope: str = "local"
+    hash_id_scope: Literal["local", "global"] = "local"
 
 
 class Record(NamedTuple):
@@ -53,7 +53,9 @@ def decode(_line: int, text: bytes) -> Record:
             own_ids = session.hash_id_scope != "global"
             return Record(list(_turns(session)), session.block_size, own_ids=own_ids)
         if "hash_ids" not in fields:
-            raise msgspec.ValidationError(f"it lacks the field `hash_ids`, so it {NO_PREFIXES}")
+            raise msgspec.ValidationError(
+                f"it lacks the field `hash_ids`. A request without that {NO_PREFIXES}"
+            )
         line = msgspec.convert(fields, _Line)
     except (ValueError, RecursionError) as error:
         raise ValueError(explain(text, error)) from None

@@ -73,7 +73,7 @@ def read(path: StrPath, *, block_size: int | None = None, limit: int | None = No
                 raise TraceError("the file is cut off in its first request")
             if records.passed_over:
                 raise TraceError(
-                    f"no line is a JSON object with `hash_ids`, so the file {formats.NO_PREFIXES}"
+                    f"no line is a JSON object with `hash_ids`. A file without those {formats.NO_PREFIXES}"
                 )
             raise TraceError("the file has no requests")
         workload.notes += records.remarks
@@ -104,7 +104,7 @@ def _gather(requests: Iterable[_Request], workload: Workload) -> None:
         places, blocks = scopes.setdefault(scope, {}), []
         chained, parent = True, -1
         for hash_id in hash_ids:
-            block = places.setdefault(hash_id, len(parents))
+            block = places.setdefault(str(hash_id), len(parents))  # 1 and "1" are one id, as in a log
             if block == len(parents):
                 parents.append(parent)
                 workload.hash_ids.append(hash_id)

@@ -5,7 +5,7 @@ The whole is checked first. The stretch gets an opening that rebuilds the cache,
 
 from typing import Any
 
-from kvscope.analysis.checks.coverage import covered, lasting_gaps, trusted, unchecked_hit_tokens
+from kvscope.analysis.checks.coverage import covered, lasting_gaps, unchecked_hit_tokens
 from kvscope.analysis.checks.state import State
 from kvscope.analysis.ordering import lane_of
 from kvscope.log import events as ev
@@ -61,7 +61,7 @@ def cut(log: EventLog, start: int, stop: int, into: EventLog, *, growing: bool =
             return len(opening.standing)
         return index + shift if index < stop else len(into)
 
-    findings = reindexed(trusted(state), new_index)
+    findings = reindexed(state.ledger.findings(), new_index)
     dropped = sum(check.dropped for check in state.checks) + (0 if growing else len(log) - stop)
     checked = ev.Checked(findings, ranks, covered(state), unchecked_hit_tokens(state), dropped, **stamp)
     if growing:

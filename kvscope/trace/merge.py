@@ -66,7 +66,6 @@ def merge(logs: Iterable[Trace | StrPath]) -> Trace:
     cut_apart = any(survey.cut_short or (survey.was_cut and shared.stores) for survey in surveys)
     if cut_apart and len(surveys) > 1:
         merged.notes.append("the logs were cut one by one, so their ranks were not compared throughout")
-    merged.misread.update(*(survey.log.misread for survey in surveys))
     merged.remarks += dict.fromkeys(remark for survey in surveys for remark in survey.log.remarks)
     return Trace(merged)
 

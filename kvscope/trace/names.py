@@ -6,13 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
-import kvscope
 from kvscope.analysis.words import quoted
-from kvscope.log.events import CACHE
+from kvscope.log.events import BEFORE_RECORDING, CACHE
 from kvscope.trace.known_words import KNOWN_WORDS
 from kvscope.trace.private import EXCEPTION, TEXT_WITHHELD
+from kvscope.trace.source import PUBLIC_PACKAGES
 
 _WORD = re.compile(r"NaN|[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _PLAIN = re.compile(r"[-\w .,:@#+=()\[\]<>']{0,64}", re.ASCII)
@@ -27,7 +26,8 @@ _SAYS_WHERE = re.compile(
 _COUNT = re.compile(r"[0-9]{1,3}(,[0-9]{3})+")
 _QUOTED = r'(?P<request>request )?(?P<quoted>"(?:[^"\\]|\\.)*")'
 _BARE = r'[^\s"(.,;:)][^\s"(]*?(?=(?:\'s)?[.,;:)]*(?:[\s"(]|$))'  # less the punctuation that follows it
-_PACKAGE = Path(kvscope.__file__).parent
+_PUBLIC_FILE = re.compile(rf"({'|'.join(PUBLIC_PACKAGES)})/[a-z0-9_/]{{1,120}}\.py")
+_STAND_IN = re.compile(rf"{BEFORE_RECORDING}(#[0-9]+)?")
 
 
 def is_safe(name: str) -> bool:
@@ -56,7 +56,7 @@ class Names:
     def request(self, name: str) -> str:
         """A client may have chosen it, so it never stays."""
         if name not in self._requests:
-            self._requests[name] = alias = self._alias(name, "request")
+            self._requests[name] = alias = name if _STAND_IN.fullmatch(name) else self._alias(name, "request")
             if not self._keep:
                 self._requests.setdefault(
                     json.loads(quoted(name)), alias
@@ -74,14 +74,13 @@ class Names:
         return self._new[name]
 
     def place(self, at: str) -> str:
-        """A source line. It keeps its folders only if they are kvscope's own."""
+        """A source line. It keeps its folders only within kvscope, vLLM or SGLang."""
         if self._keep:
             return at
         if at not in self._places:
             parts = _PLACE.fullmatch(at)
             file, line = (parts[1], f":{parts[2]}") if parts else (at, "")
-            own = re.fullmatch(r"kvscope/([a-z_/]{1,80}\.py)", file)
-            if not (own and (_PACKAGE / own[1].lstrip("/")).is_file()) and not _LINE.fullmatch(at):
+            if not (_PUBLIC_FILE.fullmatch(file) or _LINE.fullmatch(at)):
                 file = self.name(re.split(r"[/\\]", file)[-1], "file")
             self._places[at] = file + line
         return self._places[at]

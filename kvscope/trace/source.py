@@ -8,11 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
-import kvscope
-
 __kvscope_plumbing__ = True
 
-_PACKAGE = Path(kvscope.__file__).parent
+PUBLIC_PACKAGES = ("kvscope", "vllm", "sglang")
+"""Their files are named from the package's folder on, and exports keep that."""
 
 
 def caller(libraries: tuple[str, ...] = ()) -> str:
@@ -30,8 +29,10 @@ def caller(libraries: tuple[str, ...] = ()) -> str:
 def _place(filename: str, line: int) -> str:
     # Traces get shared, so they name no more of a path than is needed to find the file.
     path = Path(filename)
-    if path.is_relative_to(_PACKAGE):
-        return f"kvscope/{path.relative_to(_PACKAGE).as_posix()}:{line}"
+    for package in PUBLIC_PACKAGES:
+        home = getattr(sys.modules.get(package), "__file__", None)
+        if home and path.is_relative_to(folder := Path(home).parent):
+            return f"{package}/{path.relative_to(folder).as_posix()}:{line}"
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(filename)
     return f"{cell[1] if cell else path.name}:{line}"

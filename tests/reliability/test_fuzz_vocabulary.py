@@ -89,7 +89,7 @@ def ask(trace):
 
 def reloaded(trace, folder):
     """What we write is valid too."""
-    trace.save(folder / "again.jsonl")
+    trace.save(folder / "again.jsonl", force=True)
     return kvscope.load(folder / "again.jsonl")
 
 
@@ -111,9 +111,9 @@ def test_valid_logs_are_checked_asked_and_exported(seeds, tmp_path):
         ask(trace)
         for suffix in ("md", "pftrace", "html"):
             assert kvscope.export(trace, tmp_path / f"out.{suffix}").stat().st_size
-        hidden = kvscope.load(kvscope.export(trace, tmp_path / "out.jsonl"))
+        hidden = kvscope.load(kvscope.export(trace, tmp_path / "out.jsonl", force=True))
         assert [f.kind for f in hidden.findings] == [f.kind for f in trace.findings], seed
-        ask(kvscope.load(kvscope.export(trace, tmp_path / "cut.jsonl", steps=(3, 5))))
+        ask(kvscope.load(kvscope.export(trace, tmp_path / "cut.jsonl", steps=(3, 5), force=True)))
 
 
 def test_valid_logs_merge_or_are_refused(seeds, tmp_path):
@@ -121,6 +121,8 @@ def test_valid_logs_merge_or_are_refused(seeds, tmp_path):
     for seed in seeds:
         rng = random.Random(seed)
         logs = [[line | {"rank": 0} for line in valid_log(rng, 40)] for _ in range(2)]
+        if seed % 4:  # else random keys, or groups that lack their own rank, get most logs refused
+            logs = [[line | {"key": None} for line in log if line["op"] != "group"] for log in logs]
         paths = [save(log, tmp_path / f"{rank}.jsonl") for rank, log in enumerate(logs)]
         try:
             trace = kvscope.merge(paths)

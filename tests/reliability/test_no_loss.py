@@ -201,3 +201,9 @@ def test_a_compressed_log_under_a_reports_name_is_a_recording(tmp_path):
     (tmp_path / "t.md").write_bytes(gzip.compress(write_log(tmp_path / "t", run(1)).read_bytes()))
     with pytest.raises(FileExistsError):
         kvscope.export(tmp_path / "t", tmp_path / "t.md")
+
+
+def test_a_servers_output_under_a_reports_name_is_a_recording(tmp_path):
+    (tmp_path / "t.md").write_text("INFO starting\n" + write_log(tmp_path / "t", run(1)).read_text())
+    with pytest.raises(FileExistsError):
+        kvscope.export(tmp_path / "t", tmp_path / "t.md")

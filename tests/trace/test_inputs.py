@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from small_runs import run
 from xopen import xopen
 
 from kvscope.log import events, jsonl
@@ -189,7 +190,7 @@ def test_an_error_in_an_array_names_its_place(lines, write):
     [
         *[(5, name, "layers") for name in ("layer", "Layers", "layer_idx", "layerIds", "layres")],
         *[(9, name, "stream") for name in ("stream_id", "STREAM", "streams", "cuda_stream", "steam")],
-        *[(3, name, "identity") for name in ("identities", "cache_salt")],
+        *[(3, name, "identity") for name in ("identities", "cache_salt", "lora_path", "extra_key")],
     ],
 )
 @pytest.mark.parametrize("prefix", ["", PREFIX])
@@ -197,11 +198,11 @@ def test_a_misspelt_field_is_a_gap(correct, write, line, name, meant, prefix):
     correct[line - 1][name] = correct[line - 1].pop(meant, [0])
     report = load(write(text(correct, prefix))).check()
     assert report.verdict == "incomplete"
-    assert f'"{name}" on line {line} was ignored, and probably means `{meant}`' in report.gaps[0]
+    assert f'"{name}" on line {line} is unknown, and probably means `{meant}`' in report.gaps[0]
 
 
 def test_fields_of_ones_own_are_named_and_leave_the_verdict(correct, write):
-    own = ["thread", "msg", "pid", "level", "ts", "time", "tid", "stage", "state"]
+    own = ["thread", "msg", "pid", "level", "ts", "time", "tid", "stage", "country"]
     correct = [line | dict.fromkeys(own, 1) for line in correct]
     correct[-1]["stream_id"] = 7  # beside `stream`
     report = load(write(correct)).check()
@@ -230,3 +231,15 @@ def test_only_the_first_and_last_lines_are_marked(tmp_path):
         marks = [json.loads(line).get(jsonl.MORE) for line in (tmp_path / "log").read_bytes().splitlines()]
         size = sum(map(len, batches))
         assert marks == ([True, *[None] * (size - 2), False] if size > 1 else [None] * size)
+
+
+@pytest.mark.parametrize(
+    "extra", [{"num_blocks": 1}, {"row_id": 3}, {"stream_id": None}, {"num_kv_heads": 8}]
+)
+def test_a_field_that_could_change_nothing_is_no_gap(write, extra):
+    assert load(write([line | extra for line in run(1)])).check().verdict == "clean"
+
+
+@pytest.mark.parametrize("last", [b"Finished server process", b"INFO args: {'model': 'x', 'pool': 'mean'}\n"])
+def test_a_servers_last_words_are_no_cut_and_no_event(write, last):
+    assert load(write(text(run(1), "") + last)).check().verdict == "clean"

@@ -252,3 +252,9 @@ def test_a_name_has_one_alias_in_a_finding_and_in_the_events(tmp_path, name):
 )
 def test_known_words_and_digits_cannot_spell_much(name):
     assert (is_safe(name), is_safe("offload-stream@12")) == (False, True)
+
+
+def test_the_engines_own_source_lines_stay(tmp_path):
+    at = "vllm/v1/core/single_type_kv_cache_manager.py:434"
+    shared = kvscope.load(kvscope.export(Trace(log_of(run(1, wrong=0, at=at))), tmp_path / "t.jsonl"))
+    assert shared.findings[0].sites[0].at == at

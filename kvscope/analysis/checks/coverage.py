@@ -2,29 +2,15 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from kvscope.analysis.checks.report import ASPECTS, Report
 from kvscope.analysis.checks.state import State
 from kvscope.analysis.words import count, listing, numbered, quoted
-from kvscope.log.findings import Finding, rewritten
 
 
 def report(state: State) -> Report:
-    findings, missed = trusted(state), list(dict.fromkeys(_gaps(state)))
+    findings, missed = state.ledger.findings(), list(dict.fromkeys(_gaps(state)))
     summary = _summary(state, len(findings))
     return Report(findings, [*missed, *_caveats(state)], summary, gaps=missed, covered=covered(state))
-
-
-def trusted(state: State) -> list[Finding]:
-    """The findings. One that rests on a misspelt line may be false, so it is ignored until that is mended."""
-    log = state.log
-
-    def doubt(finding: Finding) -> Finding:
-        doubtful = any(type(log[site.index]) in log.misread for site in finding.sites)
-        return replace(finding, ignored=True) if doubtful else finding
-
-    return rewritten(state.ledger.findings(), doubt) if log.misread else state.ledger.findings()
 
 
 def lasting_gaps(state: State) -> Iterator[str]:
