@@ -11,7 +11,7 @@ VLLM_KV = {
     """,
     "vLLM's identifier of a medium stands for them": "data mm_hash",
     "the identity": "lora_request lora_int_id lora_path cache_salt",
-    "a gap, if KV of the former weights is cached": "load_inplace",
+    "a gap, if KV of the former weights is read": "load_inplace",
 }
 VLLM_OTHER = {
     "names, routing and scheduling": """

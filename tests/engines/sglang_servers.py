@@ -115,6 +115,21 @@ def new_weights(flush):
     yield from ([io_struct.FlushCacheReqInput()] * flush, [generate("b", range(50), 2)], None)
 
 
+def salted_weights():
+    """Each version has a salt of its own, so nothing old is read, though nothing is flushed."""
+    for version in "12":
+        yield [io_struct.BeginWeightUpdateReqInput(), io_struct.EndWeightUpdateReqInput()]
+        yield from salted(version, version)
+
+
+def offloaded_weights():
+    """The first prompt is only on the host by the time of the update."""
+    for n in range(4):
+        yield from ([generate(f"r{n}", [n] * 100, 2)], None)
+    yield [io_struct.BeginWeightUpdateReqInput(), io_struct.EndWeightUpdateReqInput()]
+    yield from ([generate("again", [0] * 100, 2)], None)
+
+
 def reloaded(flush):
     yield from ([generate("a", range(50), 2)], None)
     path = get_model().model_path
@@ -278,6 +293,8 @@ SERVERS = {
     "server-weights-sent-flushed": (partial(new_weights, True), {}),
     "server-weights-read": (partial(reloaded, False), {}),
     "server-weights-read-flushed": (partial(reloaded, True), {}),
+    "server-weights-salted": (salted_weights, {}),
+    "server-weights-host": (offloaded_weights, {**SMALL, **HICACHE}),
     "stages-drift": (brief, {"pp_size": 2, "plant": plants.drift}),
     "stages": (brief, {"pp_size": 2, "attach_at": None, **SMALL, **HICACHE}),
     "shards": (brief, {"tp_size": 2, **SMALL}),

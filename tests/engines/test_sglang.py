@@ -26,6 +26,7 @@ GAPS = {
     "server-draft": "the draft model's KV",
     "server-weights-sent": "the model's weights changed",
     "server-weights-read": "the model's weights changed",
+    "server-weights-host": "the model's weights changed",
     "installed-1": "kvscope could not attach",
 }
 PLANTED = {
@@ -257,10 +258,14 @@ def test_a_bug_planted_in_a_scheduler_is_found(runs, name):
 @pytest.mark.parametrize("name", GAPS)
 def test_what_is_not_followed_is_a_gap(runs, name):
     assert runs.check(name).headline.startswith(f"incomplete: {GAPS[name]}")
+    if name == "server-weights-host":
+        assert list(lines(runs.trace(name), "lookup")[-1].hits) == ["host"]
 
 
-@pytest.mark.parametrize("name", ["server-weights-sent-flushed", "server-weights-read-flushed"])
-def test_new_weights_with_a_flush_are_clean(runs, name):
+@pytest.mark.parametrize(
+    "name", ["server-weights-sent-flushed", "server-weights-read-flushed", "server-weights-salted"]
+)
+def test_new_weights_are_clean_if_no_older_kv_is_read(runs, name):
     assert runs.check(name).verdict == "clean"
 
 
@@ -314,6 +319,11 @@ def test_a_warm_page_is_checked_against_the_trees_salt(runs, name):
     (finding,) = runs.check(name).findings
     assert finding.kind == "foreign-read"
     assert "cache_salt" in finding.details[0]
+
+
+def test_an_export_names_no_request_as_a_warm_pages_writer(runs, tmp_path):
+    kvscope.export(runs.trace("server-warm-salt"), path := tmp_path / "shared.kvtrace")
+    assert '"before the recording"' in str(kvscope.load(path).check())
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -244,6 +244,36 @@ def test_weights_with_no_stale_kv_are_clean(runs, case):
     assert_faithful(runs, f"weights-{case}")
 
 
+@pytest.mark.parametrize(
+    "name", ["old-warm", "old-running", "old-host", "fresh-batch", "fresh-reset", "fresh-salt", "fresh-host"]
+)
+def test_new_weights_are_a_gap_only_if_older_kv_is_read(runs, name):
+    if name.endswith("host"):
+        only_new(runs)
+        assert runs.events(name, "lookup")[-1].hits == {"cpu": 48}
+    report = runs.check(name)
+    if name.startswith("old"):
+        assert report.verdict == "incomplete"
+        assert "weights changed" in report.headline
+    else:
+        assert report.verdict == "clean"
+
+
+def test_with_the_cpu_tier_a_pin_is_a_leak_and_work_under_way_is_not(runs):
+    only_new(runs)
+    assert [finding.kind for finding in runs.check("pin-kept").findings] == ["leak"]
+    for name in "store", "load", "step":
+        assert runs.check(f"pin-{name}").verdict == "clean", name
+
+
+def test_an_unclosed_recording_lets_the_engine_go(runs):
+    assert runs["lifetimes"]["alive"] == {"core": [], "scheduler": [], "file": ["scheduler"]}
+
+
+def test_recordings_closed_oldest_first_leave_no_wrapper(runs):
+    assert not any(runs["lifetimes"]["wrappers"])
+
+
 def test_an_adapter_loaded_again_under_a_new_id_may_be_harmless(runs):
     (finding,) = runs.check("adapter-again").findings
     assert finding.kind == "foreign-read"

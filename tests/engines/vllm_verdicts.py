@@ -1,6 +1,8 @@
 """Runs that are easy to misjudge: crashes, warm caches, new weights, and stores from freed blocks."""
 
+import gc
 import inspect
+import weakref
 from contextlib import suppress
 from functools import partial
 from unittest.mock import MagicMock, patch
@@ -87,6 +89,84 @@ def weights():
             serve(rig, "b", lora_request=second)
 
 
+def old_kv():
+    """Whether KV from before a change is read decides, and not whether the cache has some."""
+    plain = LoRARequest("support", 1, "/adapters/support")
+    inplace = LoRARequest("support", 1, "/adapters/support", load_inplace=True)
+
+    serve(rig := Rig(), "a", lora_request=plain)
+    with kvscope.attach(core := core_of(rig), FOLDER / "old-warm.kvtrace"):
+        core.add_lora(inplace)
+        serve(rig, "b", lora_request=plain)
+    with Run("old-running", rig := Rig(caching=False)):
+        rig.add("a", PROMPT)
+        rig.step()
+        core_of(rig).collective_rpc("reload_weights")
+    with Run("fresh-batch", rig := Rig(caching=False, seqs=2)):
+        for tokens in range(2, 6):  # two at once, and the others while one runs
+            rig.add(f"r{tokens}", PROMPT, tokens, lora_request=inplace)
+    with Run("fresh-reset", rig := Rig()):
+        serve(rig, "a", lora_request=plain)
+        core_of(rig).add_lora(inplace)
+        rig.scheduler.reset_prefix_cache()
+        serve(rig, "b", lora_request=inplace)
+        serve(rig, "c", [9] * 40, lora_request=inplace)
+    with Run("fresh-salt", rig := Rig(blocks=6)):
+        for version in "123":
+            core_of(rig).collective_rpc("reload_weights")
+            for name in "ab":  # the second hits
+                serve(rig, name + version, cache_salt=version)
+    for name, prompt in () if OLD else (("old-host", PROMPT), ("fresh-host", PROMPT[::-1])):
+        with Run(name, rig := Rig(blocks=6, connector=offloading(30))):
+            serve(rig, "a")
+            core_of(rig).collective_rpc("reload_weights")
+            for turn in "12":
+                rig.scheduler.reset_prefix_cache()  # of the device alone
+                serve(rig, turn, prompt)
+
+
+def pins():
+    """With the CPU tier: a pin that nothing will release, and closes while work is under way."""
+    with Run("pin-kept", rig := Rig(connector=offloading(30))):
+        rig.add("a", PROMPT)
+        rig.step()
+        cache = rig.scheduler.kv_cache_manager
+        cache.block_pool.touch(cache.get_blocks("a").blocks[0][:2])
+    for name, depth in ("store", 1), ("load", 1), ("step", 2):
+        rig = Rig(connector=offloading(30), depth=depth)
+        with kvscope.attach(rig.scheduler, FOLDER / f"pin-{name}.kvtrace"):
+            if name == "load":
+                serve(rig, "a")
+                rig.scheduler.reset_prefix_cache()
+            rig.random.random = lambda: 0.9  # no transfer ends
+            rig.add("b", PROMPT)
+            rig.step()
+            rig.abort("b")
+            assert rig.scheduler.deferred_frees if name == "step" else rig.jobs
+
+
+def lifetimes():
+    """What stays alive when an engine is dropped unclosed, and what two recordings leave when closed."""
+    gc.collect()
+    step, alive = EngineCore.step, {}
+    for name in "core", "scheduler", "file":
+        core = core_of(rig := Rig())
+        path = FOLDER / "unclosed.kvtrace" if name == "file" else None
+        recording = kvscope.attach(rig.scheduler if name == "scheduler" else core, path)
+        serve(rig, "a")
+        parts = {"executor": weakref.ref(core.model_executor), "scheduler": weakref.ref(rig.scheduler)}
+        kept = recording if path else None
+        del rig, core, recording
+        gc.collect()
+        alive[name] = [part for part, reference in parts.items() if reference() is not None]
+    kept.close()
+    scheduler = Rig().scheduler
+    for recording in [kvscope.attach(scheduler) for _ in range(3)]:
+        recording.close()
+    left = EngineCore.step is not step, "free_blocks" in vars(scheduler.kv_cache_manager.block_pool)
+    RESULTS["lifetimes"] = {"alive": alive, "wrappers": left}
+
+
 def inputs():
     """Pairs that vLLM hashes alike, though the model is given different things."""
     rows, tokens = torch.zeros(50, 64, dtype=torch.bfloat16), [0] * 50
@@ -154,7 +234,18 @@ def request_fields():
 
 
 def run():
-    for scenario in crashes, warm, weights, inputs, streamed_media, draft_model, request_fields:
+    for scenario in (
+        crashes,
+        warm,
+        weights,
+        old_kv,
+        lifetimes,
+        inputs,
+        streamed_media,
+        draft_model,
+        request_fields,
+    ):
         scenario()
     if not OLD:
         last_token()
+        pins()

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvscope.adapters.engines import hooking, is_a, record_errors, record_new, version
+from kvscope.adapters.engines import hooking, is_a, record_new, version
+from kvscope.adapters.hooks import record_errors
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang import weights
 from kvscope.adapters.sglang.batches import Batches
@@ -51,7 +52,7 @@ def _hook(obj: Any, tree: Any, recording: Recording) -> None:
     cache = Cache(tree, recording, group, batched=scheduled)
     source = Batches(obj, cache) if scheduled else Calls(cache)
     if scheduled:
-        weights.follow(obj, recording)
+        weights.follow(obj, cache)
     if tree.cache_controller:
         Host(cache)
     elif hasattr(tree, "init_hicache"):

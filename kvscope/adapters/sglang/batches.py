@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from kvscope.adapters.provenance import old_weights_read
 from kvscope.adapters.sglang import requests
 from kvscope.adapters.sglang.cache import LOCK, Cache
 from kvscope.adapters.sglang.pages import UNCLAIMED
@@ -163,7 +164,7 @@ class Batches:
     def _batch(self, rows: list[Row], table_slots: list[int], written_slots: list[int]) -> None:
         self.cache.decide("batch", [[row.request.name, row.start, row.stop] for row in rows])
         fetched, targets = iter(table_slots), iter(written_slots)
-        writes, reads, hits = [], [], []
+        writes, reads, hits, device = [], [], [], self.cache.device
         for request, low, written, start, stop, admitted, namespace in rows:
             slots = list(islice(fetched, stop - low))
             if admitted:
@@ -171,6 +172,8 @@ class Batches:
             if written < start:
                 self.tables.catch_up(request, slots[:start], written)
             reads.append(self.tables.update(request, low, slots, start))
+            if device.outdated and not device.outdated.isdisjoint(request.table[: -(-start // device.size)]):
+                old_weights_read(self.cache.recording, "The model's")
             if not low:
                 hits.append((request, slots[:start]))
             new = list(islice(targets, stop - start))

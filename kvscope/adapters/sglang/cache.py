@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from kvscope.adapters.engines import credit, is_a
+from kvscope.adapters.engines import is_a
+from kvscope.adapters.provenance import credit
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.sglang.backlog import Backlog
 from kvscope.adapters.sglang.pages import UNCLAIMED, Pages
@@ -14,8 +15,6 @@ from kvscope.log import events as ev
 __kvscope_plumbing__ = True
 
 LOCK = "lock"
-EARLIER = "before the recording"
-"""The name of a request of which only the tree still tells."""
 
 
 def allocator_of(cache: Any) -> Any:
@@ -62,6 +61,7 @@ class Cache:
         pages = allocator.size // allocator.page_size
         pool = ev.Pool(DEVICE, pages + 1, allocator.page_size, sink=[0])
         self.device = device = Pages(backlog, pool, self.tree.evict)
+        self.pools = [device]  # the host's joins it
         backlog.add(self._adopt, pages, allocator.get_all_free_pages(), self._cached_slots())
 
         hook = recording.hook
@@ -116,8 +116,9 @@ class Cache:
 
     def decide(self, what: str, value: Any) -> None:
         evicted, self.device.evicted = self.device.evicted, 0
-        for name, choice in [("evictions", evicted)] * bool(evicted) + [(what, value)]:
-            self.backlog.emit(ev.Decide(self.group, name, choice, public=True))
+        if evicted:
+            self.backlog.emit(ev.Decide(self.group, "evictions", evicted, public=True))
+        self.backlog.emit(ev.Decide(self.group, what, value, public=True))
 
     def credit(self, request: Request, slots: list[int]) -> None:
         """The adopted pages among a request's leading slots are taken to hold those positions."""
@@ -134,7 +135,9 @@ class Cache:
             name: value for name, value in (request.identity | namespace).items() if value is not None
         }
         if cached_as != request.identity and self.device.unknown.intersection(pages):
-            writer = Request(self.recording.name(EARLIER), request.tokens, cached_as, request.spans)
+            writer = Request(
+                self.recording.name(ev.BEFORE_RECORDING), request.tokens, cached_as, request.spans
+            )
             self.backlog.emit(writer.line())
             self.credit(writer, slots)
             self.backlog.emit(ev.Finish(writer.name))

@@ -34,8 +34,9 @@ class Calls:
         # A page that is out may have leaked, or belong to a request that is under way.
         out = sum(owner != ev.CACHE for owner in self.cache.device.owners.values())
         if out or self.cache.locked:
+            locks = ", with locks" if self.cache.locked else ""
             self.cache.recording.unobserved(
-                f"At the close, {out:,} pages were outside the tree{', with locks' * self.cache.locked}. "
+                f"At the close, {out:,} pages were outside the tree{locks}. "
                 "Without a scheduler, a leak cannot be told from a request that is under way."
             )
         return not out and not self.cache.locked

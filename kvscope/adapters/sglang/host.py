@@ -17,6 +17,7 @@ class Host:
         pool, size = controller.mem_pool_host.anchor_entry.host_pool, cache.device.size
         line = ev.Pool(HOST, pool.logical_size // size, size, tier="host")
         self.pages = pages = Pages(self.backlog, line, cache.tree.evict)
+        cache.pools.append(pages)
         add, hook = self.backlog.add, cache.recording.hook
         add(pages.adopt, pool.slot_used[::size].nonzero().flatten(), ev.CACHE)
 
@@ -66,6 +67,7 @@ class Host:
         self._adopt_prefetched()
         self.backlog.emit(ev.Copy(src.name, src_slots, dst.name, dst_slots, reason=reason, inferred=True))
         self.cache.tree.copied(src.name, sources, dst.name, targets)
+        dst.outdated.update(new for old, new in zip(sources, targets, strict=False) if old in src.outdated)
         if src is self.pages:
             self.cache.loaded.update(targets)
 

@@ -18,6 +18,7 @@ class Pages:
         self.name, self.size = pool.pool, pool.block_size
         self.owners: dict[int, str] = {}
         self.unknown: set[int] = set()  # cached before the recording, and not yet credited to a request
+        self.outdated: set[int] = set()  # with KV from before the weights last changed
         self.evicted = 0
         self._evict = evict
         self._fresh: dict[int, str | None] = {}  # allocated at this line, and awaiting a holder
@@ -67,9 +68,13 @@ class Pages:
         self.claim(pages, UNCLAIMED)
         cached = [page for page in pages if self.owners.get(page) == ev.CACHE]
         self.unknown.difference_update(pages)
+        self.outdated.difference_update(pages)
         self.evicted += len(cached)
         self._evict(self.name, cached)
         self._release(pages)
+
+    def outdate(self) -> None:
+        self.outdated = {*self.owners, *self._fresh}
 
     def cleared(self) -> None:
         self.settle()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvscope.adapters.engines import digest
+from kvscope.adapters.provenance import digest
 from kvscope.log import events as ev
 
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from kvscope.adapters.engines import Weights, listen
-from kvscope.adapters.recording import Recording
-from kvscope.adapters.sglang.cache import allocator_of
+from kvscope.adapters.hooks import hook_command
+from kvscope.adapters.sglang.cache import Cache
 
 __kvscope_plumbing__ = True
 
@@ -17,31 +16,23 @@ LOADERS = (
 """Each returns whether it succeeded, and a message."""
 
 
-def follow(scheduler: Any, recording: Recording) -> None:
-    tree = scheduler.tree_cache
+def follow(scheduler: Any, cache: Cache) -> None:
+    runner = scheduler.tp_worker.model_runner
 
-    def holds_kv() -> bool:
-        pools = [allocator_of(tree)]
-        if tree.cache_controller:
-            pools.append(tree.cache_controller.mem_pool_host)
-        return any(pool.available_size() < pool.size for pool in pools)
+    def changed(updater: Any) -> None:
+        if updater is runner.weight_updater:
+            for pool in cache.pools:
+                cache.backlog.add(pool.outdate)
 
-    def loaded(_: None, result: tuple[bool, str], *args: Any, **kwargs: Any) -> None:
+    def loaded(_: None, result: tuple[bool, str], updater: Any, *args: Any, **kwargs: Any) -> None:
         if result[0]:
-            weights.changed()
+            changed(updater)
 
     def ending(updater: Any, *, run_post_load: bool) -> None:
         if run_post_load:  # a trainer wrote straight into the tensors
-            weights.changed()
+            changed(updater)
 
-    def running(batch: Any, *args: Any, **kwargs: Any) -> None:
-        if batch.reqs:
-            weights.runs()
-
-    weights = Weights(recording, holds_kv)
-    kind = type(scheduler.tp_worker.model_runner.weight_updater)  # its instances are frozen
+    kind = type(runner.weight_updater)  # its instances are frozen
     for method in LOADERS:
-        listen(recording, kind, method, after=loaded)
-    listen(recording, kind, "end_weight_update", before=ending)
-    recording.hook(tree, "reset", after=lambda *_: weights.flushed())
-    recording.hook(scheduler, "run_batch", before=running)
+        hook_command(cache.recording, kind, method, after=loaded)
+    hook_command(cache.recording, kind, "end_weight_update", before=ending)

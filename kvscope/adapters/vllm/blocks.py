@@ -10,11 +10,13 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from kvscope.adapters.hooks import replace
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm.groups import Group
 from kvscope.adapters.vllm.prefixes import PrefixCache
 from kvscope.adapters.vllm.requests import Requests, Tracked
 from kvscope.adapters.vllm.tier import IN_FLIGHT, Tier, node_at
+from kvscope.adapters.vllm.weights import Weights
 from kvscope.log import events as ev
 
 __kvscope_plumbing__ = True
@@ -28,9 +30,17 @@ def ids(blocks: Iterable[Any]) -> list[int]:
 
 
 class Blocks:
-    def __init__(self, scheduler: Any, recording: Recording, groups: list[Group], requests: Requests) -> None:
+    def __init__(
+        self,
+        scheduler: Any,
+        recording: Recording,
+        groups: list[Group],
+        requests: Requests,
+        weights: Weights,
+        offloads: bool,
+    ) -> None:
         cache = scheduler.kv_cache_manager
-        self.tier = Tier("gpu", recording)
+        self.tier, self.weights = Tier("gpu", recording, lingers=offloads), weights
         self.pool, self.requests, self.emit = cache.block_pool, requests, self.tier.emit
         self.groups = {group.number: group for group in groups}
         self.main = min(groups, key=lambda group: group.kind != "full", default=None)
@@ -59,12 +69,7 @@ class Blocks:
         def free_listed(ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
             return free(list(ordered_blocks), *args, **kwargs)
 
-        def unwrap() -> None:
-            if pool.free_blocks is free_listed:
-                pool.free_blocks = free
-
-        pool.free_blocks = free_listed
-        recording.on_close(unwrap)
+        recording.on_close(replace(pool, "free_blocks", free_listed))
 
     def _adopt(self, managers: Sequence[Any]) -> None:
         """Take over what was there before the recording."""
@@ -113,6 +118,7 @@ class Blocks:
         """A request that takes blocks without having had a hit has missed."""
         if not tracked.admitted:
             tracked.admitted = True
+            self.weights.admitted(tracked.request)
             self.emit(ev.Lookup(tracked.name))
 
     def _hit(
@@ -129,10 +135,13 @@ class Blocks:
             num_external_computed_tokens,
         )
         self._external = external > 0
+        if not tracked.admitted:
+            self.weights.admitted(tracked.request)
         for number, group in self.groups.items():
             blocks = new_computed_blocks[number]
             self.cache.adopt(block for block in blocks if block.block_id not in self.tier.homes)
             self.cache.name(group, tracked, blocks)
+            self.weights.takes(tracked.request, self.tier.name, ids(blocks))
         if tracked.admitted or (main := self.main) is None:
             return
         tracked.admitted = True
@@ -160,6 +169,7 @@ class Blocks:
         (group, tracked), numbers = self._caller(), ids(blocks)
         if tracked:
             self.admit(tracked)
+            self.weights.fills(tracked.request, self.tier.name, numbers)
         self.cache.sweep(numbers, "lru", tracked.name if tracked else None)
         self.tier.alloc(
             group, numbers, tracked.name if tracked else IN_FLIGHT, self._external and not self.host

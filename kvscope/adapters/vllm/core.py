@@ -1,15 +1,16 @@
 """What the scheduler never hears of: errors in the workers, new weights, and the engine's shutdown.
 
-A scheduler has no link to its EngineCore, so these hooks go on classes, and ask whose call it is.
+A scheduler has no link to its EngineCore. If only the scheduler was given, as in a server, these hooks go
+on classes, and ask whose call it is.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from kvscope.adapters.engines import listen, record_errors
+from kvscope.adapters.hooks import hook_command, record_errors
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm.observer import Observer
-from kvscope.adapters.vllm.requests import adapter_of
 
 __kvscope_plumbing__ = True
 
@@ -31,32 +32,42 @@ def follow(observer: Observer, core: Any) -> None:
     """`core` is the scheduler's EngineCore, or None."""
     scheduler, recording, weights = observer.scheduler, observer.recording, observer.weights
 
+    def called(method: Any, *_: Any, **__: Any) -> None:
+        if method in NEW_WEIGHTS:
+            weights.changed()
+
+    def added(lora_request: Any) -> None:
+        if lora_request.load_inplace:
+            weights.changed(lora_request.lora_int_id)
+
+    def removed(lora_id: int) -> None:
+        weights.changed(lora_id)
+
+    commands: dict[str, Callable[..., None]] = {
+        "collective_rpc": called,
+        "add_lora": added,
+        "remove_lora": removed,
+    }
+    if core is not None:
+        for method in "step", "step_with_batch_queue", "step_fn", "post_step", "run_busy_loop":
+            if hasattr(core, method):
+                record_errors(recording, core, method)
+        for method, hook in commands.items():
+            hook_command(recording, core, method, hook)
+        return
+
     def ours(obj: Any, *_: Any) -> bool:
         return getattr(getattr(obj, "engine_core", obj), "scheduler", None) is scheduler
+
+    def if_ours(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda obj, *args, **kwargs: hook(*args, **kwargs) if ours(obj) else None
 
     for module, name, method in STEPPING:
         if kind := _class(module, name):
             record_errors(recording, kind, method, ours)
-    if hasattr(core, "step_fn"):  # a method that was bound before its class was hooked
-        record_errors(recording, core, "step_fn")
-
-    def called(obj: Any, method: Any, *_: Any, **__: Any) -> None:
-        if ours(obj) and method in NEW_WEIGHTS:
-            weights.changed()
-
-    def added(obj: Any, lora_request: Any) -> None:
-        if ours(obj) and lora_request.load_inplace:
-            weights.changed(adapter_of(lora_request))
-
-    def removed(obj: Any, lora_id: int) -> None:
-        for adapter in weights.used:
-            if ours(obj) and isinstance(adapter, tuple) and adapter[0] == lora_id:
-                weights.changed(adapter)
-
     if kind := _class(CORE, "EngineCore"):
-        listen(recording, kind, "collective_rpc", called)
-        listen(recording, kind, "add_lora", added)
-        listen(recording, kind, "remove_lora", removed)
+        for method, hook in commands.items():
+            hook_command(recording, kind, method, if_ours(hook))
 
 
 def close_at_shutdown(scheduler: Any, recording: Recording) -> None:

@@ -4,14 +4,15 @@ import sys
 from types import FrameType
 from typing import Any
 
-from kvscope.adapters.engines import Weights, version
+from kvscope.adapters.engines import version
 from kvscope.adapters.recording import Recording
 from kvscope.adapters.vllm import offload
 from kvscope.adapters.vllm.blocks import EXTERNAL, Blocks, ids
 from kvscope.adapters.vllm.groups import declare
-from kvscope.adapters.vllm.requests import Requests, Tracked, adapter_of
+from kvscope.adapters.vllm.requests import Requests, Tracked
 from kvscope.adapters.vllm.steps import Steps
 from kvscope.adapters.vllm.tier import IN_FLIGHT
+from kvscope.adapters.vllm.weights import Weights
 from kvscope.log import events as ev
 
 __kvscope_plumbing__ = True
@@ -28,15 +29,16 @@ class Observer:
         self.requests = Requests(scheduler, recording)
         for request_id in scheduler.requests:
             self.requests[request_id]
-        self.blocks = Blocks(scheduler, recording, groups, self.requests)
+        connector, self.weights = scheduler.connector, Weights(recording)
+        offloads = offload.modelled(connector)
+        self.blocks = Blocks(scheduler, recording, groups, self.requests, self.weights, offloads)
         self.tier, self.emit = self.blocks.tier, self.blocks.emit
-        self.weights = Weights(recording, self._holds_kv)
         if scheduler.vllm_config.model_config.is_diffusion:
             recording.incomplete("A diffusion model's reads and writes were not followed.")
             groups = []
         self.steps = Steps(scheduler, self.tier, groups, self.requests)
         self.offload = None
-        if offload.modelled(connector := scheduler.connector):
+        if offloads:
             self.offload = offload.Offload(connector, recording, self.blocks)
         elif connector is not None:
             self.emit(ev.Pool(EXTERNAL, 0, scheduler.block_size, "external"))
@@ -53,7 +55,6 @@ class Observer:
         hook(scheduler, "update_from_output", before=self._reported, after=self._updated)
         hook(scheduler, "_preempt_request", before=self._preempted)
         hook(scheduler, "_update_request_as_session", before=self._paused, after=self._continued)
-        hook(scheduler, "reset_prefix_cache", after=self._reset)
         hook(scheduler, "_free_request", before=self._finished)
         hook(
             scheduler,
@@ -65,17 +66,6 @@ class Observer:
         if request.request_id in self.scheduler.requests:
             self.requests[request.request_id]
 
-    def _holds_kv(self) -> bool:
-        if self.offload and (self.offload.older or any(self.offload.tier.references.values())):
-            return True
-        return sum(self.tier.references.values()) > self.tier.in_flight
-
-    def _reset(
-        self, _: None, done: bool, reset_running_requests: bool = False, reset_connector: bool = False
-    ) -> None:
-        if done and (reset_connector or self.scheduler.connector is None):
-            self.weights.flushed()
-
     def _begin(self, *_: Any, **__: Any) -> None:
         self.tier.flush()  # in case the last `schedule` raised
         self.recording.step()
@@ -85,13 +75,9 @@ class Observer:
     def _scheduled(self, _: None, output: Any, *__: Any, **___: Any) -> None:
         for new in output.scheduled_new_reqs:
             self.blocks.admit(self.requests[new.req_id])
-            if new.lora_request and new.lora_request.load_inplace:
-                self.weights.changed(adapter_of(new.lora_request))
-            self.weights.runs(adapter_of(new.lora_request))
-        for key in output.num_scheduled_tokens if self.weights.stale else ():
-            self.weights.runs(adapter_of(self.requests[key].request.lora_request))
         if self.offload:
             self.offload.before_forward(output.kv_connector_metadata)
+        self.weights.scheduled(output, self.scheduler.requests)
         self.steps.scheduled(output)
         if self.offload:
             self.offload.after_forward()
@@ -144,13 +130,19 @@ class Observer:
         self.emit(*tracked.abandon_drafts(), *tracked.catch_up(), ev.Finish(tracked.name, str(reason)))
 
     def _end(self) -> None:
-        """Leaks show only when nothing is under way, and a connector may be busy with no request left."""
         self.tier.flush()
-        self.tier.stop_lingering()
-        transfers = self.tier.in_flight or (self.offload and self.offload.loads)
-        busy = self.scheduler.requests or (self.scheduler.connector is not None and transfers)
-        if not busy and not self.recording.raised:
+        self.tier.release_lingering()
+        if not self._busy() and not self.recording.raised:
             self.emit(ev.End())
+
+    def _busy(self) -> bool:
+        """Whether work is under way that may yet release blocks. Until it ends, no leak can show."""
+        if self.scheduler.requests or self.scheduler.deferred_frees:
+            return True
+        if self.offload:
+            return bool(self.offload.loads)  # a store holds no reference
+        # The jobs of a connector that is not followed show only by the blocks that they pin.
+        return self.scheduler.connector is not None and self.tier.in_flight > 0
 
 
 def _settings(scheduler: Any) -> dict[str, Any]:

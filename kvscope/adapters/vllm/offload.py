@@ -19,7 +19,8 @@ class Transfer:
     """One group's share of a job: device blocks, and their places in the host pool, counted in blocks."""
 
     group: Group
-    request: str | None
+    request: Any  # vLLM's
+    name: str | None  # the log's, for that request
     first: int  # the first block's entry in the request's table
     blocks: list[int]
     places: list[int]
@@ -37,8 +38,9 @@ class Offload:
         self.offloader, self.device, self.emit = connector.connector_scheduler, device, recording.emit
         manager, config = self.offloader.manager, self.offloader.config
         self.tier = device.host = Tier("cpu", recording)
-        device.tier.lingering = []
-        self._later: list[tuple[Transfer, list[tuple[int, int]], Any]] = []  # this step's, with their jobs
+        self._later: list[
+            tuple[Transfer, list[tuple[int, int]]]
+        ] = []  # stores that follow this step's writes
         self.width: int = config.blocks_per_chunk
         self.groups = [device.groups.get(group.group_idx) for group in config.kv_group_configs]
         self.keys: dict[int, bytes] = {}  # of chunks that are allocated and not yet filled
@@ -76,7 +78,8 @@ class Offload:
                 self.tier.change(ev.Release, transfer.group, sorted(lost), CACHE)
                 self.tier.change(ev.Adopt, transfer.group, sorted(lost), CACHE)
                 self._store(transfer, early)
-                self._later.append((transfer, late, job))
+                self._later.append((transfer, late))
+                self.device.weights.fills(transfer.request, self.tier.name, self._chunks(transfer))
         device.flush()
         for number, job in meta.load_jobs.items():
             transfers = list(self._transfers(job, job.dst_spec, job.src_spec))
@@ -88,10 +91,10 @@ class Offload:
                 self._land(number)
 
     def after_forward(self) -> None:
-        for transfer, pairs, job in self._later:
+        for transfer, pairs in self._later:
             self._store(transfer, pairs)
-            if transfer.request:
-                self._plant(transfer, transfer.request, self._request(job))
+            if transfer.name:
+                self._plant(transfer, transfer.name, transfer.request)
         self._later.clear()
 
     def reported(self, output: Any) -> None:
@@ -110,8 +113,10 @@ class Offload:
             if arrived:
                 source, target = group.slots(transfer.places), group.slots(transfer.blocks)
                 copy = ev.Copy(group.name("cpu"), source, group.name("gpu"), target, inferred=True)
-                copy.request, copy.reason = transfer.request, "onboard"
+                copy.request, copy.reason = transfer.name, "onboard"
                 self.emit(copy)
+                self.device.weights.takes(transfer.request, self.tier.name, self._chunks(transfer))
+                self.device.weights.fills(transfer.request, self.device.tier.name, transfer.blocks)
             self.tier.change(ev.Release, group, self._chunks(transfer), IN_FLIGHT)
 
     def _store(self, transfer: Transfer, pairs: list[tuple[int, int]]) -> None:
@@ -120,7 +125,7 @@ class Offload:
             group = transfer.group
             source, target = (group.slots(list(side)) for side in zip(*pairs, strict=True))
             copy = ev.Copy(group.name("gpu"), source, group.name("cpu"), target, inferred=True)
-            copy.request, copy.reason = transfer.request, "write-through"
+            copy.request, copy.reason = transfer.name, "write-through"
             self.emit(copy)
 
     def _plant(self, transfer: Transfer, owner: str, request: Any) -> None:
@@ -144,18 +149,16 @@ class Offload:
                     events += self.tier.store(group, chunk, name, request, owner, stop)
         self.emit(*events)
 
-    def _request(self, job: Any) -> Any:
-        return self.offloader._req_status[job.req_id].req
-
     def _transfers(self, job: Any, device: Any, host: Any) -> Iterator[Transfer]:
         blocks, chunks, width = device.block_ids.tolist(), host.block_ids.tolist(), self.width
-        request = self.device.requests.names.get(self._request(job))
+        request = self.offloader._req_status[job.req_id].req
+        name = self.device.requests.names.get(request)
         for group, count, first in zip(self.groups, device.group_sizes, device.block_indices, strict=True):
             if count:
                 within = range(first % width, first % width + count)
                 places = [chunks[n // width] * width + n % width for n in within]
                 if group:
-                    yield Transfer(group, request, first, blocks[:count], places)
+                    yield Transfer(group, request, name, first, blocks[:count], places)
                 blocks, chunks = blocks[count:], chunks[within[-1] // width + 1 :]
 
     def _chunks(self, transfer: Transfer) -> list[int]:

@@ -3,7 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvscope.adapters.engines import digest
+from kvscope.adapters.provenance import digest
 from kvscope.adapters.recording import Recording
 from kvscope.log import events as ev
 
@@ -67,10 +67,6 @@ class Requests(dict[str, Tracked]):
         return ev.Request(tracked.name, tracked.tokens[:], _identity(request), spans, options)
 
 
-def adapter_of(lora_request: Any) -> tuple[int, str] | None:
-    return lora_request and (lora_request.lora_int_id, lora_request.lora_path)
-
-
 def _identity(request: Any) -> dict[str, Any]:
     identity = {}
     if adapter := request.lora_request:
@@ -91,5 +87,8 @@ def _spans(request: Any, unit: int) -> list[tuple[int, Any]]:
         rows, mixed = request.prompt_embeds.cpu(), request.prompt_is_token_ids or ()
         for at in range(0, len(rows), unit):
             tokens = [n for n, is_token in enumerate(mixed[at : at + unit], at) if is_token]
-            spans.append((at, digest(rows[at : at + unit]) + f" with tokens at {tokens}" * bool(tokens)))
+            content = digest(rows[at : at + unit])
+            if tokens:
+                content += f" with tokens at {tokens}"
+            spans.append((at, content))
     return spans

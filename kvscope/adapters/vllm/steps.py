@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvscope.adapters.engines import credit
+from kvscope.adapters.provenance import credit
 from kvscope.adapters.vllm.groups import Group
 from kvscope.adapters.vllm.requests import Requests, Tracked
 from kvscope.adapters.vllm.tier import Tier

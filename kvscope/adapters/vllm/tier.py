@@ -27,15 +27,15 @@ def node_at(request: Any, group: Group, stop: int) -> str | None:
 
 
 class Tier:
-    def __init__(self, name: str, recording: Recording) -> None:
-        self.name, self.recording = name, recording
+    def __init__(self, name: str, recording: Recording, lingers: bool = False) -> None:
+        """If it `lingers`, a block freed between steps stays in flight, as the next may store from it."""
+        self.name, self.recording, self._lingers = name, recording, lingers
         self.homes: dict[int, Group] = {}  # the group that had each block last
         self.references: Counter[int] = Counter()
         self.in_flight = 0
         self.nodes: dict[tuple[Group, str], list[int]] = {}  # vLLM may cache one prefix in several blocks
         self.unknown: set[int] = set()  # adopted, and not yet credited to a request
-        self.lingering: list[int] | None = None
-        """With a CPU tier: blocks freed since the last step began. The next may still store from them."""
+        self._lingering: dict[Group, list[int]] = {}
         self._held_back: list[ev.Event] | None = None
         self._before: dict[int, int] = {}  # references when that began, of blocks that have changed since
 
@@ -51,7 +51,7 @@ class Tier:
     def hold_back(self) -> None:
         """Events wait until `flush`, so that copies out of the blocks as they are now can go first."""
         self._held_back = []
-        self.stop_lingering()
+        self.release_lingering()
 
     def flush(self) -> None:
         events, self._held_back = self._held_back, None
@@ -63,11 +63,10 @@ class Tier:
         """Whether it has a holder in the log, without the events that are held back."""
         return self._before.get(block, self.references[block]) > 0
 
-    def stop_lingering(self) -> None:
-        if blocks := self.lingering:
-            self.lingering = None  # or this release would make them linger again
-            self.change_at_home(ev.Release, blocks, IN_FLIGHT)
-            self.lingering = []
+    def release_lingering(self) -> None:
+        for group, blocks in self._lingering.items():
+            self._apply(ev.Release, group, blocks, IN_FLIGHT)
+        self._lingering.clear()
 
     def alloc(self, group: Group | None, blocks: list[int], holder: str, filled: bool = False) -> None:
         """Without a group, the blocks go to something that is not recorded. `filled` ones are adopted."""
@@ -88,15 +87,20 @@ class Tier:
         self, kind: type[ev.Ownership], group: Group, blocks: list[int], holder: str, *then: ev.Event
     ) -> None:
         """`then` are events to follow, since one `emit` costs more than an event does."""
+        if self._lingers and kind is ev.Release and self._held_back is None:
+            last = [block for block in blocks if self.references[block] == 1]
+            self._lingering.setdefault(group, []).extend(last)
+            self._apply(ev.Hold, group, last, IN_FLIGHT)
+        self._apply(kind, group, blocks, holder, *then)
+
+    def _apply(
+        self, kind: type[ev.Ownership], group: Group, blocks: list[int], holder: str, *then: ev.Event
+    ) -> None:
         if blocks:
             step, references = -1 if kind is ev.Release else 1, self.references
             if self._held_back is not None:
                 for block in blocks:
                     self._before.setdefault(block, references[block])
-            elif kind is ev.Release and self.lingering is not None:
-                last = [block for block in blocks if references[block] == 1]
-                self.lingering += last
-                self.change(ev.Hold, group, last, IN_FLIGHT)
             for block in blocks:
                 references[block] = references.get(block, 0) + step
             if holder == IN_FLIGHT:
