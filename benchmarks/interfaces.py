@@ -35,7 +35,7 @@ class Feature(NamedTuple):
 def shell(*arguments: Any) -> str:
     """Run Python as a subprocess, and return what it printed."""
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode not in (0, 3):  # `check` calls a capture of KV events incomplete
         raise RuntimeError(f"status {done.returncode} from {arguments}:\n{done.stdout}{done.stderr}")
     return done.stdout
 

@@ -71,10 +71,10 @@ def export(
         raise ValueError("nothing has been recorded yet, so there is nothing to export")
 
     shown = _place(source, whole, cursor, selection)
-    if not prompts:
-        shown = _shared(shown, Sharer(key, names))
     if steps is not None:
         shown = _cut(shown, steps)
+    if not prompts:
+        shown = _shared(shown, Sharer(key, names))
     if format == "trace":
         shown.trace.save(path, force=force)
     else:
@@ -132,7 +132,7 @@ def _cut(shown: Shown, steps: Steps) -> Shown:
     if "events" in selection:
         selection["events"] = [index + shift for index in selection["events"] if start <= index < stop]
     if not any(isinstance(event, Request) and event.request == selection.get("request") for event in trace):
-        selection["request"] = selection["position"] = None
+        selection = {name: value for name, value in selection.items() if name not in ("request", "position")}
     return Shown(trace, cursor, selection)
 
 

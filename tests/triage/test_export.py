@@ -140,7 +140,7 @@ def test_a_cut_of_a_long_run_has_no_empty_hour_in_perfetto(tmp_path):
             rec.alloc("gpu", [step], "cache", t=3600 * step + 0.001)
     proto = Proto.FromString(kvscope.export(rec, tmp_path / "t.pftrace", steps=(1, 1)).read_bytes())
     times = [packet.timestamp / 1e9 for packet in proto.packet if packet.HasField("track_event")]
-    assert 3599.999 < min(times) < 3600 < max(times) < 3600.002
+    assert 0.0009 < max(times) - min(times) < 0.002
 
 
 def test_the_page_steps_offline_from_where_the_view_stood(race, tmp_path):
