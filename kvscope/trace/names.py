@@ -57,10 +57,8 @@ class Names:
         """A client may have chosen it, so it never stays."""
         if name not in self._requests:
             self._requests[name] = alias = name if _STAND_IN.fullmatch(name) else self._alias(name, "request")
-            if not self._keep:
-                self._requests.setdefault(
-                    json.loads(quoted(name)), alias
-                )  # a sentence cuts a long name short
+            if not self._keep:  # a sentence cuts a long name short
+                self._requests.setdefault(json.loads(quoted(name)), alias)
         return self._requests[name]
 
     def holder(self, name: str) -> str:
