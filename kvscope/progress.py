@@ -8,7 +8,8 @@ def progress_bar(what: str, unit: str, *, total: int | None = None, wanted: bool
     """It is text even in a notebook, where a widget would read "model not found" once that is reopened."""
     from tqdm import tqdm
 
-    in_notebook = "ipykernel" in sys.modules
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    in_notebook = hasattr(shell, "kernel")
     shown = wanted and (in_notebook or sys.stderr.isatty())
     stream = sys.stdout if in_notebook else sys.stderr  # a notebook shows stderr in red
     return tqdm(total=total, desc=what, unit=unit, leave=False, disable=not shown, file=stream)

@@ -151,7 +151,7 @@ def moves(run: Run, lab: Lab) -> None:
     run.add(Row("Open a view in JupyterLab", size, opening.seconds, loading.seconds, "loading the trace"))
     cell = lab.cell(2)
     View(cell).root.scroll_into_view_if_needed()
-    cell.locator("summary", has_text="finding").wait_for(timeout=SLOW)  # the checks have ended
+    cell.locator("summary", has_text="clean: ").wait_for(timeout=SLOW)  # the checks have ended
     lab.page.wait_for_timeout(1500)  # and the window has widened
     rng = random.Random(0)
     for title, targets in {

@@ -54,7 +54,9 @@ class Worker:
                 summary = f"{type(error).__name__}: {error}"
                 plain = type(error)(str(error)) if type(error) in _PLAIN else RuntimeError(summary)
                 text = "".join(format_exception(error))
-                failure = Failure(plain, summary, text, isinstance(error, PeerError), fatal)
+                # A user's part may have wrapped it.
+                by_peer = isinstance(error, PeerError) or isinstance(error.__context__, PeerError)
+                failure = Failure(plain, summary, text, by_peer, fatal)
         return Answer(value, failure, printed.getvalue())
 
     def open(self, options: dict[str, Any]) -> None:
